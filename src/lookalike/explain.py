@@ -294,7 +294,7 @@ def explain_match(
 ) -> Match:
     """Explain the similarity of the query `a` to `b`, where `weights` are the shares of the subspaces."""
     has_cases = isinstance(a, CaseFiles) or isinstance(b, CaseFiles)
-    case_a, case_b = (encoder.encode_case(as_case_files(item) if has_cases else item) for item in (a, b))
+    case_a, case_b = (encoder.encode_case(_as_case_of_one(item) if has_cases else item) for item in (a, b))
     scales = np.sqrt(encoder.subspaces.scales(weights))
     vector_a, vector_b = case_a.encoded.vectors[0] * scales, case_b.encoded.vectors[0] * scales
     shift = refine(vector_a) if refine else Shift()
@@ -318,6 +318,11 @@ def explain_match(
         best, map_a=first.maps, map_b=second.maps, whole_a=first.unplaced_share, whole_b=second.unplaced_share
     )
     return Match(every_image, best, (first, second))
+
+
+def _as_case_of_one(item: CaseInput) -> CaseFiles:
+    """Return a case as it is, and a single image as a case that has the very pixels with which it is searched."""
+    return item if isinstance(item, CaseFiles) else replace(as_case_files(item), every_frame=True)
 
 
 def _side(encoder: Encoder, case: EncodedCase, scales: np.ndarray, shift: Shift, other: np.ndarray) -> Side:

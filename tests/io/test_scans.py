@@ -16,12 +16,13 @@ from volumes import AXIAL, CORONAL, as_nifti, body, write_series
 
 import lookalike
 from lookalike import read_case
-from lookalike.data.cases import CaseKind, as_case_files, open_case
+from lookalike.data.cases import WITHOUT_ITS_SERIES, CaseFiles, CaseKind, as_case_files, open_case
 from lookalike.data.joining import as_case_input
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError
 from lookalike.io.dicom.units import uptake_factor
+from lookalike.io.reader import HeldImage, whole_image
 from lookalike.storage.migrations import upgraded
 
 MOSAIC = Path(nibabel.__file__).parent / "nicom/tests/data/siemens_dwi_0.dcm.gz"
@@ -38,6 +39,10 @@ def counts(dataset):
 
 def seen_by(kind, item):
     return np.stack([part.read(None) for part in open_case(as_case_input(item, kind)).parts])
+
+
+def first_image(item):
+    return np.asarray(open_case(item).parts[0].read(None) if isinstance(item, CaseFiles) else whole_image(item, None))
 
 
 def saved(image, path):
@@ -191,9 +196,29 @@ def test_the_same_uptake_looks_the_same_after_another_dose(tmp_path):
 def test_a_slice_has_the_same_grey_levels_alone_and_in_its_series(tmp_path, modality, tags):
     files = write_series(tmp_path, body(), Modality=modality, PixelSpacing=[1, 1], **tags)
     alone = np.stack(list(map(lookalike.read_image, files)))
-    for kind in [CaseKind(), *[CaseKind(scan_rules="stated window")] * bool(tags)]:
-        np.testing.assert_array_equal(seen_by(kind, files), alone)
+    np.testing.assert_array_equal(seen_by(CaseKind(), files), alone)
     np.testing.assert_array_equal(read_case(files[2])[0], read_case(tmp_path)[2])
+    (table := tmp_path.with_suffix(".csv")).write_text("\n".join(["path", *map(str, files)]))
+    bare = CaseKind(scan_rules="stated window")
+    for kind in (CaseKind(), bare, CaseKind(whole=True), CaseKind(whole=True, by="study")):
+        singles = [[as_case_input(file, kind) for file in files], dataset_of(tmp_path, "none", kind).inputs()]
+        singles += [dataset_of(table, model=kind).inputs()] * bool(kind.by)
+        singles += [[as_case_input(HeldImage("a", file.read_bytes()), kind) for file in files]] * (modality == "CT")
+        for items in singles:
+            np.testing.assert_array_equal(list(map(first_image, items)), seen_by(kind, files))
+
+
+def test_an_mr_slice_without_its_series_says_so(tmp_path):
+    for modality, faults in (("MR", [WITHOUT_ITS_SERIES]), ("CT", [])):
+        upload = HeldImage("a", write_series(tmp_path, body(), Modality=modality)[2].read_bytes())
+        assert open_case(as_case_input(upload, CaseKind(whole=True))).faults == faults
+
+
+def test_a_slice_is_explained_against_a_series_as_it_is_embedded(tmp_path, finished_run):
+    files = write_series(tmp_path, body(), Modality="CT", WindowCenter=40, WindowWidth=80)
+    as_nifti(body()).to_filename(volume := tmp_path / "a.nii")
+    first, second = (model := lookalike.load(finished_run)).embed([files[2], volume])
+    assert model.explain(files[2], volume).similarity == pytest.approx(first @ second, abs=2e-3)
 
 
 def without_positions(folder):

@@ -15,6 +15,7 @@ from lookalike.data.leaks import leaking_duplicates, leaking_groups
 from lookalike.data.planes import VolumeFacts
 from lookalike.data.splits import unscored_classes
 from lookalike.errors import counted
+from lookalike.io.archives import is_member
 from lookalike.io.raster import DERIVED_CAPTURE, Window
 from lookalike.storage.cache import Cache
 
@@ -248,6 +249,8 @@ def warn_of_flat_images(
             names(blank),
             limit=4,
         )
+    # The rows of an archive's array are all of one kind, such as shapes with smoother or rougher outlines.
+    mask_like[[row for row in np.flatnonzero(mask_like) if is_member(dataset.cases[row].path)]] = False
     if mask_like.sum() >= max(2, _LEAST_MASKS * len(blank)) and (~blank & ~mask_like).mean() >= _LEAST_PHOTOGRAPHS:
         suspects["mask"] = np.flatnonzero(mask_like).tolist()
         dataset.warn(

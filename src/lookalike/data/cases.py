@@ -54,6 +54,11 @@ OWN_FILE = '{"files": ["."]}'
 """The value of `CaseFiles.text` for a case that consists of a single file, such as a volume."""
 CUTTING_SETTINGS = ("tile_size", "microns_per_pixel", "slide_microns", "frames_per_second")
 """The settings that say how slides are cut into tiles and videos into frames. A model remembers them."""
+WITHOUT_ITS_SERIES = (
+    "a slice came without its series, so its grey levels are estimated from the slice alone. "
+    "Give all files of the series, or the slice's path beside them"
+)
+"""The fault of an MR or PET slice that was given as bytes to a model whose grey scale depends on the whole series."""
 _MAX_SHARE_LOST = 0.2
 """A case is refused if more than one of its images, and more than this share of them, cannot be read."""
 
@@ -449,8 +454,11 @@ def _add_volume(case: CaseImages, volume: Volume, path: Path, first: int = 0) ->
 def _add_series(case: CaseImages, series: "Series") -> None:
     case.faults += series.faults()
     volume = series.volume()
-    if volume is not None and case.stack.is_from_series and (whole := series.surrounding_volume()) is not None:
-        volume.share_range([whole])
+    if volume is not None and case.stack.is_from_series and series.needs_other_slices:
+        if not isinstance(series.slices[0].source, Path):
+            case.faults.append(WITHOUT_ITS_SERIES)
+        elif (whole := series.surrounding_volume()) is not None:
+            volume.share_range([whole])
     if volume is None:
         case.is_sequential |= series.slices[0].frame is not None
         for index, slice_ in enumerate(series.slices):

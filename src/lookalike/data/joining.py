@@ -10,7 +10,7 @@ from pathlib import Path
 from lookalike.console import muted, note, progress_bar, warn
 from lookalike.data.cases import CaseFiles, CaseInput, CaseKind, as_dicom, is_dicom_file, no_resolution
 from lookalike.data.dataset import Case, Dataset
-from lookalike.data.scan_cases import find_series, find_studies, split_into_series
+from lookalike.data.scan_cases import find_series, find_studies, has_grey_scale_of_series, split_into_series
 from lookalike.errors import LookalikeError, Message, counted, some_of
 from lookalike.io.archives import file_of, is_member, member_pixels
 from lookalike.io.files import absolute, search
@@ -81,6 +81,8 @@ def join_cases(
         if clips:
             rates = {path: kind.frame_rate if path in videos else None for path in clips}
             _keep_clips_among_images(dataset, rates, rules, has_model=of_cases is not None)
+        if of_cases is not None:
+            dataset.cases = [_in_grey_scale_of_series(case, rules) for case in dataset.cases]
         return
     if are_clips_cases and of_cases is None and not kind.by and clips != videos:
         note(
@@ -103,6 +105,7 @@ def join_cases(
             path, members, kind.tiling if slides.intersection(members) else None, every_frame, rules=rules
         )
         files = replace(files, frame_rate=kind.frame_rate) if videos.intersection(members) else files
+        files = replace(files, is_from_series=not members[1:] and has_grey_scale_of_series(first, rules))
         cases.append(
             Case(
                 path, **{name: _shared_value(entries, name) for name in ("label", "group", "split")}, images=files.text
@@ -118,6 +121,13 @@ def join_cases(
         note(f"Joining {counted(len(dataset), 'file')} into {counted(len(cases), 'case')}.")
     dataset.cases, dataset.kept = cases, kept
     dataset.count_passed_over()
+
+
+def _in_grey_scale_of_series(case: Case, rules: ScanRules) -> Case:
+    """Make a single slice a case of one image, if the model has to see it in the grey levels of its series."""
+    if case.images or not has_grey_scale_of_series(case.path, rules):
+        return case
+    return replace(case, images=CaseFiles(case.path, (case.path,), rules=rules, is_from_series=True).text)
 
 
 def _multi_image_layouts(dataset: Dataset, kind: CaseKind) -> dict[Path, str]:
@@ -247,16 +257,15 @@ def as_case_input(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames
         warn(Message(_one_frame_warning(clips), [path.name]))
         return CaseFiles(path, tuple(members), rules=kind.rules) if isinstance(given, list) else given
     has_volumes = any(map(_is_volume, members))
-    if not isinstance(given, list) and not (kind.whole or slides or clips or has_volumes):
+    is_slice = not members[1:] and has_grey_scale_of_series(members[0], kind.rules)
+    if not isinstance(given, list) and not (kind.whole or slides or clips or has_volumes or is_slice):
         return given
     # A model of cases has learned DICOM frames in the grey levels of their series.
     is_series = kind.whole and len(members) == 1 and as_dicom(members[0]) is not None
     files = CaseFiles(
         path, tuple(members), kind.tiling if slides else None, bool(clips) and not is_series, rules=kind.rules
     )
-    if is_series and kind.rules == "series" and (kind.by or SERIES).casefold() in (SERIES, FOLDER):
-        files = replace(files, is_from_series=isinstance(members[0], Path))
-    return replace(files, frame_rate=kind.frame_rate) if VIDEO in layouts else files
+    return replace(files, is_from_series=is_slice, frame_rate=kind.frame_rate if VIDEO in layouts else None)
 
 
 def _lower_levels(slides: list[AnyImage]) -> set[Path]:

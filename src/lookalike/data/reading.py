@@ -76,6 +76,7 @@ def read_dataset(
         dataset = read_table(cells, settings, labelled)
     else:
         settings = _with_cases_of(cases, settings, None)
+        settings = settings if reads_frames else updated(settings, case=None)
         dataset = _read_without_table(source, settings, labelled)
     order_as_grades(dataset, settings)
     if not dataset.cases:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lookalike.console import note, progress_bar
-from lookalike.data.cases import is_dicom_file
+from lookalike.data.cases import as_dicom, is_dicom_file
 from lookalike.data.dataset import Case, Dataset
 from lookalike.errors import LookalikeError
 from lookalike.io.faults import is_intact_non_image
 from lookalike.io.files import is_video
 from lookalike.io.grey_scales import ScanRules
-from lookalike.io.reader import PICTURE_SUFFIXES, UnreadableImage
+from lookalike.io.reader import PICTURE_SUFFIXES, AnyImage, UnreadableImage
 from lookalike.io.volume_files import is_volume_file, study_and_sequence
 
 if TYPE_CHECKING:
@@ -48,14 +48,21 @@ def find_series(dataset: Dataset, slides: set[Path], rules: ScanRules) -> list[l
     return sets
 
 
-def _tomographic_slice(path: Path, rules: ScanRules) -> "Slice | None":
+def has_grey_scale_of_series(image: AnyImage, rules: ScanRules) -> bool:
+    """Return whether this is a slice that a model with these rules must not read as it reads other single files."""
+    if rules not in ("series", "stated window") or not (first := _tomographic_slice(image, rules)):
+        return False
+    return rules == "series" or not first.states_window
+
+
+def _tomographic_slice(image: AnyImage, rules: ScanRules) -> "Slice | None":
     """Return the tags of a CT, MR or PET file of one frame, or None for any other file."""
-    if not is_dicom_file(path):
+    if not (dicom := as_dicom(image)):
         return None
     from lookalike.io.dicom.slices import slices_of
 
     try:
-        first = slices_of(path, path, rules)[0]
+        first = slices_of(*dicom, rules)[0]
     except UnreadableImage:
         return None
     return first if first.is_tomographic and first.frame is None else None

@@ -66,11 +66,14 @@ class Series:
             volume.as_files.lost_frames = volume.lost_frames
         return volume
 
+    @property
+    def needs_other_slices(self) -> bool:
+        """Whether this is a single slice whose grey scale depends on the values of its whole series."""
+        return not (self.slices[1:] or self.slices[0].is_mosaic or self._unit in ("HU", "SUV"))
+
     def surrounding_volume(self) -> Volume | None:
-        """For a single slice whose grey scale depends on its values, return the volume of its series in its folder."""
+        """For a single slice, return the volume of its series if that lies in the slice's folder."""
         first = self.slices[0]
-        if self.slices[1:] or not first.is_tomographic or first.is_mosaic or self._unit in ("HU", "SUV"):
-            return None
         files = list(islice(first.path.parent.iterdir(), _MOST_NEIGHBOURS + 1))
         if len(files) > _MOST_NEIGHBOURS:
             return None
