@@ -65,6 +65,7 @@ nav:
       - images.md
       - cases.md
       - scans.md
+      - video.md
       - inspect.md
       - audit.md
       - labelling.md
