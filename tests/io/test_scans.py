@@ -221,6 +221,23 @@ def test_a_slice_is_explained_against_a_series_as_it_is_embedded(tmp_path, finis
     assert model.explain(files[2], volume).similarity == pytest.approx(first @ second, abs=2e-3)
 
 
+def test_the_registered_sequences_of_a_dicom_study_are_one_case(tmp_path):
+    names = {"a": ("t1_se", "T2 TSE", "FLAIR"), "b": ("t1_se", "t2_tse"), "c": ("t1_se", "t2_tse")}
+    for patient, descriptions in names.items():
+        for number, description in enumerate(descriptions):
+            tags = {"Modality": "MR", "StudyInstanceUID": "1.1", "SeriesDescription": description}
+            heights = 3 * np.arange(6) + number * (patient == "c")  # The last patient's series lie on different grids.
+            folder = tmp_path / patient / str(number)
+            write_series(folder, body() + number, heights=heights, uid=f"1.{ord(patient)}.{number}", **tags)
+    for model in (None, CaseKind(whole=True)):
+        assert sorted(counts(dataset_of(tmp_path, model=model))) == [6, 6, 12, 18]
+        assert counts(dataset_of(tmp_path, "series", model)) == [6] * 7
+    for model in (OLD_MODEL, CaseKind(whole=True, by="series")):
+        assert counts(dataset_of(tmp_path, model=model)) == [6] * 7
+    study = open_case(as_case_input(tmp_path / "a", CaseKind(whole=True)))
+    assert [volume.sequence for _, volume in study.volumes] == ["t1", "t2", "flair"]
+
+
 def without_positions(folder):
     for place, name in enumerate("cadb"):
         tags = {"Modality": "CT", "SeriesInstanceUID": "1.2", "SliceLocation": place, "InstanceNumber": ord(name)}

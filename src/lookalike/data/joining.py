@@ -10,7 +10,13 @@ from pathlib import Path
 from lookalike.console import muted, note, progress_bar, warn
 from lookalike.data.cases import CaseFiles, CaseInput, CaseKind, as_dicom, is_dicom_file, no_resolution
 from lookalike.data.dataset import Case, Dataset
-from lookalike.data.scan_cases import find_series, find_studies, has_grey_scale_of_series, split_into_series
+from lookalike.data.scan_cases import (
+    find_series,
+    find_studies,
+    has_grey_scale_of_series,
+    join_registered_series,
+    split_into_series,
+)
 from lookalike.errors import LookalikeError, Message, counted, some_of
 from lookalike.io.archives import file_of, is_member, member_pixels
 from lookalike.io.files import absolute, search
@@ -38,6 +44,7 @@ def join_cases(
     reads_frames: bool = True,
     cuts_videos: bool = True,
     finds_scans: bool = False,
+    joins_sequences: bool = False,
 ) -> None:
     """Join the data set's files into cases as `kind` says, and cut slides into tiles unless they are kept whole.
 
@@ -47,7 +54,8 @@ def join_cases(
 
     With `cuts_videos`, an unlabelled video is cut into frames whenever a slide would be cut into tiles. Without
     `reads_frames`, which is what --case none means, every video is cut. With `finds_scans`, the slices of a series and
-    the sequences of a study are joined even if `kind` names nothing that joins cases.
+    the sequences of a study are joined even if `kind` names nothing that joins cases. With `joins_sequences`, DICOM
+    series are joined into studies too, which is right unless the user or the model asks for --case series.
     """
     rules = kind.scan_rules or ("file" if of_cases is False else "series")
     layouts = _multi_image_layouts(dataset, kind)
@@ -91,6 +99,8 @@ def join_cases(
         )
     to_join = scans or _cases_to_join(dataset, kind, slides, rules)
     by = SERIES if scans else (kind.by or "").casefold()
+    if by == SERIES and joins_sequences and rules in ("series", "stated window"):
+        to_join = join_registered_series(to_join, rules)
     in_folder = Counter(folder for entries in to_join for folder in {entry.path.parent for entry in entries})
     cases, kept = [], dict[Path, dict[str, str]]()
     for entries in to_join:
@@ -226,7 +236,7 @@ def cases_in(folder: Path, kind: CaseKind) -> list[CaseInput]:
         by = None if are_whole else SERIES if any(map(is_dicom_file, files)) else FOLDER
     dataset = Dataset(list(map(Case, files)))
     with muted():
-        join_cases(dataset, updated(kind, by=by), keeps_slides_whole=True, of_cases=True, finds_scans=True)
+        join_cases(dataset, updated(kind, by=by), True, of_cases=True, finds_scans=True, joins_sequences=not kind.by)
     dataset.check_skipped()
     return list(dataset.inputs())
 

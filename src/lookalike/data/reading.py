@@ -68,6 +68,7 @@ def read_dataset(
     reads_frames, cases = not settings.has_no_cases, cases or (like.case_kind if like else None)
     if settings.has_no_cases:
         settings, cases = updated(settings, case=None), cases and updated(cases, by=None)
+    joins_sequences = not (settings.case or (cases and cases.by))
     expected = expected_columns(settings) + (expected_columns(like) if like else [])
     if cells := cells_of(source, expected, labelled):
         settings = _with_parsing_of(like, settings) if like else settings
@@ -97,7 +98,16 @@ def read_dataset(
     of_cases = cases.whole if cases else settings.whole_slides
     # A table labels each of its files, so they are joined unasked only for a model of cases.
     finds_scans = bool(cases and cases.whole) if cells else source.is_dir()
-    join_cases(dataset, settings.case_kind, keeps_slides_whole, of_cases, reads_frames, cuts_videos, finds_scans)
+    join_cases(
+        dataset,
+        settings.case_kind,
+        keeps_slides_whole,
+        of_cases,
+        reads_frames,
+        cuts_videos,
+        finds_scans,
+        joins_sequences,
+    )
     if not dataset.cases:
         dataset.check_skipped()
     if settings.has_no_groups:

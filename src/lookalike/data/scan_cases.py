@@ -3,8 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from lookalike.console import note, progress_bar
 from lookalike.data.cases import as_dicom, is_dicom_file
@@ -87,6 +90,28 @@ def find_studies(dataset: Dataset) -> list[list[Case]] | None:
         return None
     note("These files are sequences of studies, so each study is a case. For single files, pass --case none.")
     return list(studies.values())
+
+
+def join_registered_series(series: list[list[Case]], rules: ScanRules) -> list[list[Case]]:
+    """Join the DICOM series that are different MR sequences of one study on one grid, such as T1, T2 and FLAIR."""
+    studies: dict[object, list[tuple[str, list[Case]]]] = defaultdict(list)
+    for place, entries in enumerate(series):
+        first = _tomographic_slice(entries[0].path, rules) if entries[1:] else None
+        if not (first and first.sequence and first.study and first.position and first.directions):
+            studies[place].append(("", entries))
+            continue
+        geometry = np.round([*first.position, *(10 * np.array([*first.directions, *first.spacing]))], 1)
+        grid = first.kind.size, len(entries), *geometry.tolist()
+        # Some anonymisers give all patients the same ids, so the series must also lie in one folder or in siblings.
+        owner = first.kind.patient, first.study, entries[0].path.parent.parent, entries[0].label, entries[0].split
+        studies[owner, grid].append((first.sequence, entries))
+    cases = []
+    for study in studies.values():
+        names, sets = zip(*study, strict=True)
+        cases += [list(chain(*sets))] if len(set(names)) == len(names) else sets
+    if len(cases) < len(series):
+        note("Sequences of one study that lie on the same grid form one case. To keep them apart, pass --case series.")
+    return cases
 
 
 def split_into_series(dataset: Dataset, slides: set[Path], rules: ScanRules) -> list[list[Case]]:

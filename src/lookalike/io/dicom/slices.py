@@ -91,6 +91,8 @@ class Slice:
     """The factor from the values to SUV, or 1 if there is none."""
     sequence: str
     """The usual name of the MR sequence, such as `flair`, if the series' description has one."""
+    study: str
+    """The study's id, or an empty string."""
     is_inverted: bool
     is_mosaic: bool
     is_tomographic: bool
@@ -157,6 +159,7 @@ def _slice(path: Path, source: Source, file: DicomFile, index: int, as_in_0_2: b
         "unknown" if as_in_0_2 else unit_of(tags, index),
         uptake_factor(tags) or 1,
         " ".join(_SEQUENCE_WORD.findall(str(tags.get("SeriesDescription") or "").lower())) if is_mr else "",
+        str(tags.get("StudyInstanceUID") or ""),
         is_inverted(file),
         is_mosaic,
         is_grey and tags.get("Modality") in TOMOGRAPHIC and bool(tags.get("SeriesInstanceUID")),
