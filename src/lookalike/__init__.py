@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lookalike.io.frames import read_image
     from lookalike.metrics.scoring import score
     from lookalike.prediction.answer import Answer
+    from lookalike.prediction.evidence import Evidence
 
 # A waiting thread of OpenMP or OpenBLAS normally spins for milliseconds. If another program is busy, it takes the core
 # from the very thread that it waits for. These settings end the spinning sooner, if the libraries are not yet loaded.
@@ -29,6 +30,7 @@ if "OMP_WAIT_POLICY" not in os.environ:
 __all__ = [
     "Answer",
     "Embedder",
+    "Evidence",
     "Explanation",
     "LookalikeError",
     "Model",
@@ -51,6 +53,7 @@ __all__ = [
 # it.
 _MODULE_OF = {
     "Answer": "prediction.answer",
+    "Evidence": "prediction.evidence",
     "Explanation": "explain",
     "Model": "api.model",
     "inspect": "api.inspection",

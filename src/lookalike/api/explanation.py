@@ -1,6 +1,6 @@
-"""The `explain` command, which shows why two images or cases are alike."""
+"""The `explain` command, which shows why two images or cases are alike, or why an image gets its prediction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,12 +9,14 @@ import numpy as np
 
 from lookalike.console import note, warn
 from lookalike.data.cases import CaseInput, as_case_files
+from lookalike.data.class_names import ClassNames
 from lookalike.errors import LookalikeError
 from lookalike.explain import Explanation, Match, Refiner, explain_match
 from lookalike.inference.encoder import Encoder
 from lookalike.io.reader import HeldImage
 from lookalike.io.volume_writing import copies_of_frames, write_on_volume
-from lookalike.prediction.answer import Answering, evidence_in
+from lookalike.prediction.answer import Answering
+from lookalike.prediction.evidence import Evidence, evidence_in, evidence_of_case
 from lookalike.report.picture_file import check_picture_target, write_picture
 
 if TYPE_CHECKING:
@@ -45,10 +47,9 @@ def explain_images(
         check_picture_target(out, members, overwrite, _NIFTI_SUFFIXES)
     shares, window = encoder.subspaces.shares(appearance=appearance), encoder.views.settings.window
     match = explain_match(encoder, a, b, shares, refine)
-    explanation = match.explanation
+    explanation, pair = match.explanation, [side.case.picture.reduced for side in match.sides]
     if not match.has_cases:
         try:
-            pair = [side.case.picture.reduced for side in match.sides]
             explanation = replace(explanation, findings=evidence_in(pair, encoder, predictor))
         except LookalikeError as error:
             warn(f"The explanation leaves out the evidence maps of the findings. {error}")
@@ -59,7 +60,8 @@ def explain_images(
 
         if any(side.is_thick_volume for side in match.sides):
             return volume_explanation_plot(match, match.names(hide_names), window)
-        drawn = replace(match.of_best_images, findings=explanation.findings)
+        findings = evidence_in(pair, encoder, predictor, fine=True) if explanation.findings else {}
+        drawn = replace(match.of_best_images, findings=findings)
         return explanation_plot(drawn, match.best_images(window), match.titles(hide_names))
 
     if out and out.name.lower().endswith(_NIFTI_SUFFIXES):
@@ -67,6 +69,38 @@ def explain_images(
     elif out:
         write_picture(plot, out)
     return explanation, plot
+
+
+def explain_prediction(
+    encoder: Encoder,
+    predictor: Answering,
+    item: CaseInput,
+    classes: Sequence[str],
+    number: int | None,
+    out: Path | None,
+    overwrite: bool,
+    hide_names: bool,
+    class_names: ClassNames,
+) -> tuple[Evidence, Callable[[], "Figure"]]:
+    """Return the evidence for each class in an image or a case, and a function that plots it.
+
+    If `out` is given, write the plot there.
+    """
+    if out:
+        check_picture_target(out, as_case_files(item).members, overwrite)
+    evidence, case = evidence_of_case(encoder, predictor, item, classes, number)
+
+    def plot() -> "Figure":
+        from lookalike.report.pictures import evidence_plot
+
+        image = case.contents.parts[evidence.image["number"] if evidence.image else 0].read(encoder.views.window)
+        title = "The image" if hide_names else case.picture.path.name
+        title += f", {evidence.image['title']}" if evidence.image else ""
+        return evidence_plot(evidence, image, title, class_names)
+
+    if out:
+        write_picture(plot, out)
+    return evidence, plot
 
 
 def _write_volume_map(match: Match, out: Path) -> None:

@@ -21,22 +21,25 @@ from lookalike.api.arguments import (
     with_options,
 )
 from lookalike.api.embedding import cluster
-from lookalike.api.explanation import explain_images, preview_of_shared_case
+from lookalike.api.explanation import explain_images, explain_prediction, preview_of_shared_case
 from lookalike.api.images import Concepts, Images, as_case_inputs, as_one_case_input, as_queries
 from lookalike.api.opening import encoder_of_rank_zero, open_encoder
-from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
+from lookalike.api.results import DrawnEvidence, DrawnExplanation, Matches, Rows, Scores
 from lookalike.api.segmentation import Segmentation
 from lookalike.config.options import DEFAULT_LEVEL, AnyPath, DataOptions, IndexOptions, data_settings
 from lookalike.data.cases import CaseInput, CaseKind
+from lookalike.data.class_names import ClassNames
 from lookalike.data.settings import DataSettings
 from lookalike.data.views import ViewSettings, round_size
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain import Explanation
 from lookalike.inference.encoder import Encoder
+from lookalike.inference.model_folder import model_folder
 from lookalike.io.tables import is_frame
 from lookalike.networks.opening import compile_meanwhile, device_of, network_of
 from lookalike.prediction.answer import Answer, joined_answers
+from lookalike.prediction.evidence import Evidence
 from lookalike.prediction.priors import Priors
 from lookalike.settings import parse_settings, updated
 from lookalike.storage.run_folder import RunFolder
@@ -144,6 +147,42 @@ class Model:
         """
         chunks = self._predictor.answer_each(as_case_inputs(images, self._case_kind), None, level, per_image, priors)
         return joined_answers([answer for answer, _ in chunks])
+
+    def evidence(
+        self,
+        image: Images,
+        *,
+        classes: Sequence[str] | str = (),
+        number: int | None = None,
+        out: AnyPath | None = None,
+        overwrite: bool = False,
+    ) -> Evidence:
+        """Show why an image gets its prediction, with a map of the evidence for each class or finding.
+
+        Args:
+            image: One image or case.
+            classes: The classes or findings to map. By default all are mapped, with the likeliest first.
+            number: Which frame, slice or tile of a case to map, from 0. The default is the one that speaks most for
+                the first of `classes`, or else for the case's likeliest class.
+            out: A `.png`, `.jpg`, `.pdf` or `.svg` file in which to draw the maps of the first seven classes.
+            overwrite: Replace the file `out` if it exists.
+
+        Returns:
+            What each region adds to the log-odds of each class. A notebook shows it as a picture.
+        """
+        run, names = self._run, [classes] if isinstance(classes, str) else list(map(str, classes))
+        evidence, plot = explain_prediction(
+            self._encoder,
+            self._predictor,
+            self._case_to_explain(image, "image"),
+            names,
+            number,
+            optional_path(out),
+            overwrite,
+            run.hides_names,
+            ClassNames.read(model_folder(run.path)),
+        )
+        return DrawnEvidence.of(evidence, partial(_as_png, plot))
 
     def explain(
         self,

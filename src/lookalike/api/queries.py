@@ -27,7 +27,8 @@ from lookalike.inference.encoded import Encoded
 from lookalike.io.archives import file_of
 from lookalike.io.pictures import Picture, digest_of, held_digest, picture_of
 from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Source, UnreadableImage, is_dicom
-from lookalike.prediction.answer import Answer, evidence_in
+from lookalike.prediction.answer import Answer
+from lookalike.prediction.evidence import evidence_in
 from lookalike.storage.cache import key_of
 
 _MATCHES_PER_CELL = 6

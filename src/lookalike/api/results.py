@@ -1,10 +1,11 @@
 """Result types: lists and dictionaries as `--json` prints them, which also convert to DataFrames or draw plots."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from lookalike.errors import LookalikeError
 from lookalike.explain import Explanation
+from lookalike.prediction.evidence import Evidence
 
 
 def _frame(rows: list[dict[str, Any]]) -> Any:
@@ -90,14 +91,14 @@ class Comparison(dict[str, Any]):
         )
 
 
-class DrawnExplanation(Explanation):
-    """An explanation that a notebook shows as a picture."""
+class _Drawn:
+    """Makes a notebook show a result as a picture. A subclass names the result's dataclass as its last base."""
 
     _draw: Callable[[], bytes]
 
     @classmethod
-    def of(cls, explanation: Explanation, draw: Callable[[], bytes]) -> "DrawnExplanation":
-        drawn = cls(**vars(explanation))
+    def of(cls, result: object, draw: Callable[[], bytes]) -> Self:
+        drawn = cls(**vars(result))
         drawn._draw = draw
         return drawn
 
@@ -105,5 +106,13 @@ class DrawnExplanation(Explanation):
         return self._draw()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        """Copy or pickle a plain `Explanation`, without the images that drawing needs."""
-        return Explanation, tuple(value for name, value in vars(self).items() if name != "_draw")
+        """Copy or pickle the plain result, without the images that drawing needs."""
+        return type(self).__bases__[-1], tuple(value for name, value in vars(self).items() if name != "_draw")
+
+
+class DrawnExplanation(_Drawn, Explanation):
+    """An explanation that a notebook shows as a picture."""
+
+
+class DrawnEvidence(_Drawn, Evidence):
+    """The evidence for each class, which a notebook shows as a picture."""

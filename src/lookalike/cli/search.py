@@ -11,7 +11,7 @@ import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.config.options import DEFAULT_LEVEL, DEFAULT_UPLOAD_MB, BrowseOptions
-from lookalike.console import warn
+from lookalike.console import note, warn
 from lookalike.errors import LookalikeError
 from lookalike.report.tables import Cell, TextTable
 
@@ -113,7 +113,10 @@ def search(
 def explain(
     run: arg.Run,
     a: arg.Picture,
-    b: arg.Picture,
+    b: Annotated[
+        Path | None,
+        Parameter(help="The image or case to compare the first with. Leave it out to explain the first's prediction."),
+    ] = None,
     /,
     *,
     out: Annotated[
@@ -123,6 +126,8 @@ def explain(
             help="A .png, .jpg, .pdf or .svg file for the maps, or a .nii.gz file for a volume's map.",
         ),
     ] = None,
+    classes: arg.Names = None,
+    number: int | None = None,
     appearance: arg.Appearance = None,
     more_like: arg.MoreLike = None,
     less_like: arg.LessLike = None,
@@ -132,11 +137,31 @@ def explain(
     plugins: arg.Plugins = None,
     json: arg.Json = False,
 ) -> None:
-    """Show why two images are alike, by splitting their similarity into contributions of subspaces and regions."""
+    """Show why two images are alike, or why one image gets its prediction, with maps of what each region contributes.
+
+    Parameters
+    ----------
+    classes
+        With one image: the classes or findings to map, separated by spaces. By default all are mapped.
+    number
+        With one case: the frame, slice or tile to map, from 0. The default is the one that speaks most for the first
+        class.
+    """
     from lookalike.explain import peak_in_words
 
+    if b is None and (appearance is not None or more_like or less_like or concepts):
+        raise LookalikeError(
+            "--appearance, --more-like, --less-like and --concept change a similarity, not a prediction. Give a second "
+            "image, or leave them out."
+        )
+    if b is not None and (classes or number is not None):
+        raise LookalikeError("--classes and --number are for explaining a prediction. Give only one image.")
     arg.import_plugins(plugins)
     model, refinement = lookalike.load(run, device=device), arg.refinement(more_like, less_like, concepts)
+    if b is None:
+        evidence = model.evidence(a, classes=classes or (), number=number, out=out, overwrite=overwrite)
+        _print_evidence(evidence, out, json)
+        return
     explanation = model.explain(a, b, out=out, overwrite=overwrite, appearance=appearance, **refinement)
     if json:
         print_json(explanation.as_json())
@@ -152,6 +177,32 @@ def explain(
             if peak:
                 print(f"{which} volume: {peak_in_words(peak)}")
         print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
+
+
+def _print_evidence(evidence: "lookalike.Evidence", out: Path | None, json: bool) -> None:
+    for text in evidence.notes:
+        note(text)
+    if evidence.unfamiliar:
+        warn("The image is unlike the training images, so it gets no prediction, and its maps are not to be trusted.")
+    if json:
+        print_json(evidence.as_json())
+        return
+    if evidence.image:
+        print(f"The maps are of {evidence.image['title']} (--number {evidence.image['number']}).")
+    if not evidence.unfamiliar:
+        rows = zip(evidence.classes, evidence.probabilities, evidence.log_odds, evidence.whole, strict=True)
+        lines = [
+            [
+                Cell(name, is_text=True),
+                Cell(f"{share:.1%}"),
+                *(Cell(f"{value:+.2f}") for value in (total, total - whole, whole)),
+            ]
+            for name, share, total, whole in rows
+        ]
+        header = ["Class or finding", "Probability", "Log-odds", "From the map", "From no region"]
+        print_table(TextTable("The evidence for the prediction", header, lines))
+        print("A class's log-odds are its mean against each other class, and a finding's are against its absence.")
+    print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
 
 
 @arg.with_flags

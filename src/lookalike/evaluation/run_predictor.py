@@ -28,6 +28,7 @@ from lookalike.inference.encoder import Encoder
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Goal, OperatingPoint
 from lookalike.metrics.predictions import Answers, answers_of
+from lookalike.metrics.probes import logits_of
 from lookalike.prediction.answer import Answer
 from lookalike.prediction.predictor import FROM_EARLIER_RELEASE, Examples, Predictor
 from lookalike.prediction.priors import Priors
@@ -47,8 +48,14 @@ _SINGLE_IMAGES_NOTE = (
 class RunPredictor:
     """Makes predictions with a run's model, and attaches any warnings about their reliability."""
 
-    def __init__(self, run: RunFolder, encoder: Encoder, cache_dir: str | Path | None = None) -> None:
-        """`run` may also be a `model/` folder without its run. That folder must already hold a fitted predictor."""
+    def __init__(
+        self, run: RunFolder, encoder: Encoder, cache_dir: str | Path | None = None, reads_gallery: bool = True
+    ) -> None:
+        """`run` may also be a `model/` folder without its run. That folder must already hold a fitted predictor.
+
+        The run's gallery is read only for a note about classes that the model never learned.
+        """
+        self._reads_gallery = reads_gallery
         self._run, self._encoder, self._cache_dir = run, encoder, cache_dir
         self.classes, self._kind = encoder.description.classes, encoder.description.label_kind
         self._file = run.predictor if run.marker.exists() else run.path / run.predictor.name
@@ -106,6 +113,10 @@ class RunPredictor:
             seconds = encoded.seconds(cases, numbers)
             yield replace(answer, notes=notes, case=cases_before + cases, number=numbers, seconds=seconds), encoded
             cases_before += len(encoded.vectors)
+
+    def logits(self, encoded: Encoded) -> np.ndarray:
+        """Return the calibrated logits (N, C) of encoded cases, whether or not they are familiar."""
+        return logits_of(self._current()[0].probe, np.hstack([encoded.vectors, encoded.appearances]))
 
     def directions(self) -> np.ndarray:
         """Return the weights (D, C) with which each dimension of an embedding contributes to each class's logit."""
@@ -191,7 +202,7 @@ class RunPredictor:
 
     @cached_property
     def _gallery_filters(self) -> "Filters | None":
-        if not self._run.gallery.exists():
+        if not (self._reads_gallery and self._run.gallery.exists()):
             return None
         # Imported late, since LanceDB is slow to load.
         from lookalike.gallery.edited import EditedGallery

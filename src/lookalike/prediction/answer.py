@@ -1,4 +1,4 @@
-"""A prediction in the form that users get, and the maps of where an image shows evidence for each finding."""
+"""A prediction in the form that users get."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -6,11 +6,9 @@ from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
-from PIL import Image
 
 from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, Message, some_of
-from lookalike.explain import raw_attributions
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
 from lookalike.metrics.operating_points import Decisions
@@ -239,6 +237,8 @@ class Answering(Protocol):
 
     def answer(self, encoded: Encoded, level: float) -> Answer: ...
 
+    def logits(self, encoded: Encoded) -> np.ndarray: ...
+
     def directions(self) -> np.ndarray: ...
 
 
@@ -250,29 +250,3 @@ def direction_of(finding: str, encoder: Encoder, predictor: Answering) -> np.nda
     if folded(finding) not in (known := list(map(folded, model.classes))):
         raise LookalikeError(Message(f"The model knows no such finding. Choose from: {some_of(model.classes, 30)}."))
     return predictor.directions()[:, known.index(folded(finding))]
-
-
-def evidence_in(
-    pair: Sequence[Image.Image], encoder: Encoder, predictor: Answering | None
-) -> dict[str, dict[str, Any]]:
-    """Return each finding's probability and evidence map for both images of a pair, as in `Explanation.findings`.
-
-    The images must already be reduced to the model's input size. The predictor is linear in the embedding, so each
-    position's contribution to the evidence is exact.
-    """
-    model = encoder.description
-    if not (predictor and model.label_kind.classes_with_evidence(model.classes)):
-        return {}
-    outputs, directions, weights = encoder.run(pair, positions=True), predictor.directions(), encoder.subspaces.weights
-    answer = predictor.answer(encoder.encode_outputs(outputs), ANY_LEVEL)
-    maps = [
-        attribution.weighted(weights).positions @ directions for attribution in raw_attributions(encoder, pair, outputs)
-    ]
-    return {
-        model.classes[number]: {
-            f"probability_{side}": None if unfamiliar else float(probabilities[number])
-            for side, probabilities, unfamiliar in zip("ab", answer.probabilities, answer.unfamiliar, strict=True)
-        }
-        | {f"map_{side}": evidence[:, :, number] for side, evidence in zip("ab", maps, strict=True)}
-        for number in np.argsort(-answer.probabilities.sum(axis=0), kind="stable")
-    }

@@ -18,12 +18,16 @@ import matplotlib
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
+from matplotlib.image import AxesImage
 from matplotlib.rcsetup import cycler
 from PIL import Image, ImageDraw, ImageOps
 
 from lookalike.console import warn
+from lookalike.data.views import Box
 from lookalike.errors import counted, some_of
 from lookalike.io.pictures import as_jpeg
 from lookalike.report.tables import amount
@@ -37,6 +41,9 @@ SIGNED, FOR, AGAINST = "RdBu_r", "#b2182b", "#2166ac"
 # This is Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#999999", "#f0e442"]
 RIGHT, WRONG, QUIET = "#0072b2", "#d55e00", "#777777"
+HEAT = LinearSegmentedColormap.from_list("heat", ["#0a5cffb0", "#29a3ff70", "#80808000", "#ff7a1a70", "#f00020b0"])
+"""The colours of a signed map that lies over an image. The image shows through where the map is near zero."""
+EVIDENCE_LABEL = "What a region adds to the log-odds: red speaks for the class, and blue against it"
 OUTLINE = "#00e676"
 _FORMATS = ("pdf", "png")
 
@@ -216,6 +223,23 @@ def _letters(file: str) -> frozenset[int]:
         if (font := FT2Font(file)).scalable:
             return frozenset(font.get_charmap())
     return frozenset()
+
+
+def draw_image(axes: Axes, image: Image.Image, title: str) -> None:
+    """Draw the image over the unit square, so that boxes given as fractions of its sides land in the right place."""
+    axes.imshow(np.asarray(image), extent=(0, 1, 1, 0), aspect=image.height / image.width)
+    axes.set_title(title, fontsize=10)
+    axes.set_axis_off()
+
+
+def draw_map(axes: Axes, image: Image.Image, shares: np.ndarray, box: Box, limit: float, title: str) -> AxesImage:
+    """Draw a signed map (h, w) smoothly over the `box` of a grey copy of the image. `limit` gets the full colour."""
+    left, top, right, bottom = box
+    extent = left, right, bottom, top
+    smooth: dict[str, Any] = {"interpolation": "spline16", "interpolation_stage": "data"}
+    overlay = axes.imshow(shares, HEAT, vmin=-limit, vmax=limit, extent=extent, zorder=1, **smooth)
+    draw_image(axes, image.convert("L").convert("RGB"), title)
+    return overlay
 
 
 def contact_sheet(images: list[Image.Image], title: str) -> bytes:

@@ -1,4 +1,4 @@
-"""The plots of a report that show images: nearest neighbours, attention maps, clusters and channels."""
+"""The plots of a report that show images: nearest neighbours, maps of attention and evidence, clusters and channels."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -13,12 +13,13 @@ from PIL import Image, ImageOps
 
 from lookalike.data.views import Views
 from lookalike.errors import counted
+from lookalike.evaluation.examples import ClassExample
 from lookalike.evaluation.protocols import EXAMPLES_PER_SUBSPACE, Attended
 from lookalike.evaluation.run_evaluation import Evaluation
 from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, kmeans, plane_layout
 from lookalike.metrics.retrieval import Retrieval, nearest
 from lookalike.networks.heads import ChannelHead, MaskHead
-from lookalike.report.drawing import COLOURS, OUTLINE, RIGHT, WRONG, spread_over_cluster
+from lookalike.report.drawing import COLOURS, EVIDENCE_LABEL, HEAT, OUTLINE, RIGHT, WRONG, draw_map, spread_over_cluster
 
 LabelOf = Callable[[str, int], str]
 """A function that takes a class label and a line width in characters, and returns the text to show in a plot."""
@@ -33,6 +34,7 @@ _MOST_CLUSTERS, _IMAGES_OF_A_CLUSTER = len(COLOURS), 10
 _MOST_MAP_COLUMNS, _CELL, _FRAME = 20, 72, 3
 
 _MOST_CHANNEL_IMAGES = 5
+_EVIDENCE_COLUMNS = 4
 
 
 def random_queries(evaluation: Evaluation) -> np.ndarray:
@@ -113,6 +115,25 @@ def attention_plot(evaluation: Evaluation, attended: list[list[Attended]], first
         unused.set_axis_off()
     scale = ScalarMappable(Normalize(0, 100), _ATTENTION)
     legend.colorbar(scale, cax=bar[1], orientation="horizontal", label="Attention, % of the image's maximum")
+    return figure
+
+
+def evidence_plot(evaluation: Evaluation, examples: list[ClassExample], label_of: LabelOf) -> Figure:
+    """Plot each example with the evidence map of one of its true classes. Each map has its own colour scale."""
+    views, rows = evaluation.encoder.views, math.ceil(len(examples) / _EVIDENCE_COLUMNS)
+    names = [label_of(example.name, 20) for example in examples]
+    height = 2.2 * min(views.height / views.width, 1) + 0.2 + _title_height(names)
+    figure = Figure(figsize=(_WIDTH, rows * height + 0.9))
+    grid = figure.subplots(rows, _EVIDENCE_COLUMNS, squeeze=False).ravel()
+    for axes in grid:
+        axes.set_axis_off()
+    for axes, example, name in zip(grid, examples, names, strict=False):
+        limit, title = max(float(np.abs(example.map).max()), 1e-9), f"{name}: {example.probability:.0%}"
+        draw_map(axes, evaluation.images[example.row], example.map, example.box, limit, title)
+        axes.title.set_fontsize(LABEL_POINTS)
+    scale = ScalarMappable(Normalize(-100, 100), HEAT)
+    label = f"{EVIDENCE_LABEL}\n(% of the image's strongest value)"
+    figure.colorbar(scale, ax=grid, location="bottom", shrink=0.5, aspect=35, pad=0.02, label=label)
     return figure
 
 

@@ -12,8 +12,10 @@ from lookalike.data.class_names import ClassNames
 from lookalike.data.leaks import SPLIT_LEAKS, leak_warning
 from lookalike.data.nouns import nouns_of
 from lookalike.errors import LookalikeError, without_names
+from lookalike.evaluation.examples import ClassExample, class_examples
 from lookalike.evaluation.protocols import Attended, strongest_images
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
+from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.metrics.shift import shift_warnings
 from lookalike.metrics.trivial import METRIC_TITLES, kind_of, trivial_results, useless_predictions
 from lookalike.prediction.answer import Answer, rows_of, with_joined_lists
@@ -44,7 +46,12 @@ _MOST_FINDINGS = 3
 
 
 def write_report(
-    evaluation: Evaluation, attended: list[list[Attended]], target: RunFolder, run_data: RunData, run_name: str
+    evaluation: Evaluation,
+    attended: list[list[Attended]],
+    of_classes: list[ClassExample],
+    target: RunFolder,
+    run_data: RunData,
+    run_name: str,
 ) -> None:
     """Write report.html and its plots. `evaluation` must already be free of file names and group ids."""
     metrics, model = evaluation.metrics, evaluation.encoder.description
@@ -63,7 +70,7 @@ def write_report(
             more = f" +{len(parts) - _MOST_FINDINGS}" if len(parts) > _MOST_FINDINGS else ""
             return "\n".join(parts[:_MOST_FINDINGS]) + more
 
-        plots = report_plots(evaluation, attended, label_of)
+        plots = report_plots(evaluation, attended, of_classes, label_of)
         for stale in set(PLOT_NAMES) - set(plots):
             unpublish(target.plots / stale)
         pictures = {name: publish(plot, target.plots / name) for name, plot in plots.items()}
@@ -150,7 +157,8 @@ def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, 
         remove(target.card)
     attends = evaluation.history or (metrics["split"] == OTHER and encoder.description.method != "untrained")
     attended = strongest_images(network, evaluation.images, evaluation.rows, cache) if attends else []
-    write_report(evaluation, attended, target, run_data, "" if hide_names else shown_name(run))
+    of_classes = class_examples(evaluation, RunPredictor(run, encoder, cache.folder, reads_gallery=False))
+    write_report(evaluation, attended, of_classes, target, run_data, "" if hide_names else shown_name(run))
 
 
 def _prediction_rows(evaluation: Evaluation, answer: Answer, hide_names: bool) -> list[dict[str, Any]]:

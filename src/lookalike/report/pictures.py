@@ -1,6 +1,7 @@
 """The pictures that `explain`, `search` and `cluster` draw."""
 
 import io
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import compress, islice, product
@@ -11,7 +12,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
@@ -28,15 +28,19 @@ from lookalike.io.raster import Window
 from lookalike.io.reader import UnreadableImage
 from lookalike.io.slides import Slide
 from lookalike.io.video import frame_title
+from lookalike.prediction.evidence import Evidence
 from lookalike.report.drawing import (
     AGAINST,
     COLUMNS,
+    EVIDENCE_LABEL,
     FOR,
     OUTLINE,
     QUIET,
     SIGNED,
     PlotLabels,
     contact_sheet,
+    draw_image,
+    draw_map,
     spread_over_cluster,
 )
 from lookalike.report.picture_file import refuse_among_images
@@ -46,6 +50,7 @@ from lookalike.storage.spreadsheet import write_csv
 # For explanations.
 _THUMBNAIL_SIDE = 900
 _LARGEST_SIDE, _MOST_FINDINGS = 800, 3
+_MOST_CLASSES, _EVIDENCE_COLUMNS = 7, 4
 
 # For the sheet of search results.
 _MOST_COLUMNS, _RESULT_INCHES, _RESULT_SIDE = 10, 1.5, 320
@@ -131,20 +136,19 @@ def explanation_plot(explanation: Explanation, images: list[Image.Image], names:
     for side, image, name, shares, box, whole in sides:
         small = image.copy()
         small.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-        _show(panels[side], small, labels(name, 40))
+        draw_image(panels[side], small, labels(name, 40))
         for rank, pair in enumerate(explanation.pairs, 1):
             _draw_numbered_box(panels[side], pair[side], rank)
-        axes = panels[f"map {side}"]
-        # The more images a case has, the less each of them contributes. A shared colour scale would leave the larger
-        # case's map blank.
-        overlay = _overlay(axes, shares, box, max(float(np.abs(shares).max()), 1e-9) if has_cases else limit)
-        if has_cases:
-            figure.colorbar(overlay, ax=axes, label="Contribution of a region")
         title = f"This map adds up to {shares.sum():.4f}"
         if whole:
             remainder = "all else" if has_cases or explanation.refinements else "the image as a whole"
             title += f",\nand {remainder} adds {whole:.4f}"
-        _show(axes, small.convert("L").convert("RGB"), title)
+        # The more images a case has, the less each of them contributes. A shared colour scale would leave the larger
+        # case's map blank.
+        side_limit = max(float(np.abs(shares).max()), 1e-9) if has_cases else limit
+        overlay = draw_map(panels[f"map {side}"], small, shares, box, side_limit, title)
+        if has_cases:
+            figure.colorbar(overlay, ax=panels[f"map {side}"], label="Contribution of a region")
     label = "Each region's contribution: red raises the similarity, and blue lowers it"
     if not has_cases:
         both = [panels["map a"], panels["map b"]]
@@ -166,24 +170,39 @@ def _draw_evidence(figure: SubFigure, explanation: Explanation, images: list[Ima
         axes.set_axis_off()
     sides = list(zip("ab", ("first", "second"), images, (explanation.box_a, explanation.box_b), strict=True))
     for axes, ((name, evidence), (side, which, image, box)) in zip(panels, product(shown.items(), sides), strict=False):
-        probability, small = evidence[f"probability_{side}"], image.convert("L").convert("RGB")
+        probability, small = evidence[f"probability_{side}"], image.copy()
         small.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-        overlay = _overlay(axes, evidence[f"map_{side}"], box, limit)
-        _show(
-            axes,
-            small,
-            f"{labels(name, 20)}\n{which}: {'no prediction' if probability is None else f'{probability:.0%}'}",
-        )
+        title = f"{labels(name, 20)}\n{which}: {'no prediction' if probability is None else f'{probability:.0%}'}"
+        overlay = draw_map(axes, small, evidence[f"map_{side}"], box, limit, title)
     label = "What a region adds to the log-odds of the likeliest findings"
     figure.colorbar(overlay, ax=panels, location="bottom", shrink=0.55, aspect=40, label=label)
 
 
-def _overlay(axes: Axes, shares: np.ndarray, box: Box, limit: float) -> AxesImage:
-    left, top, right, bottom = box
-    extent = left, right, bottom, top
-    return axes.imshow(
-        shares, SIGNED, vmin=-limit, vmax=limit, alpha=0.6, extent=extent, interpolation="bilinear", zorder=1
-    )
+def evidence_plot(evidence: Evidence, image: Image.Image, title: str, class_names: Callable[[str], str]) -> Figure:
+    """Draw an image beside the maps of its evidence for the first few classes, which share one colour scale."""
+    names, small = list(map(class_names, evidence.classes[:_MOST_CLASSES])), image.copy()
+    small.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    labels, file = PlotLabels(names), PlotLabels([title], "image")
+    columns = min(1 + len(names), _EVIDENCE_COLUMNS)
+    rows, height = math.ceil((1 + len(names)) / columns), 3 * min(image.height / image.width, 1.3) + 0.7
+    figure = Figure(figsize=(max(3 * columns, 8.5), rows * height + 1.1))
+    panels = figure.subplots(rows, columns, squeeze=False).ravel()
+    for axes in panels:
+        axes.set_axis_off()
+    draw_image(panels[0], small, file(title, 30))
+    limit = max(float(np.abs(evidence.maps[:_MOST_CLASSES]).max()), 1e-9)
+    for row, (axes, name) in enumerate(zip(panels[1:], names, strict=False)):
+        caption = f"{labels(name, 26)}: no prediction"
+        if not evidence.unfamiliar:
+            sums = f"map {evidence.maps[row].sum():+.1f}, no region {evidence.whole[row]:+.1f}"
+            caption = f"{labels(name, 26)}: {evidence.probabilities[row]:.1%}\n{sums}"
+        overlay = draw_map(axes, small, evidence.maps[row], evidence.box, limit, caption)
+    figure.colorbar(overlay, ax=panels, location="bottom", shrink=0.6, aspect=40, label=EVIDENCE_LABEL)
+    remark = "The two numbers add up to the log-odds against the other classes, or against a finding's absence."
+    if evidence.unfamiliar:
+        remark = "The image is unlike the training images, so do not trust these maps."
+    figure.supxlabel(f"{remark} Not a medical device.", color=QUIET, fontsize=9)
+    return figure
 
 
 def _draw_subspace_contributions(bars: Axes, shares: np.ndarray, names: list[str]) -> None:
@@ -197,13 +216,6 @@ def _draw_subspace_contributions(bars: Axes, shares: np.ndarray, names: list[str
     bars.set_title("Contribution of\neach subspace", fontsize=10, loc="right")
     bars.set_ylim(max(count, 8) - 0.5, -0.5)
     bars.set_xlim(min(0, shares.min()), max(shares.max(), 0) + 0.45 * np.abs(shares).max() + 1e-6)
-
-
-def _show(axes: Axes, image: Image.Image, title: str) -> None:
-    """Draw the image over the unit square, so that boxes given as fractions of its sides land in the right place."""
-    axes.imshow(np.asarray(image), extent=(0, 1, 1, 0), aspect=image.height / image.width)
-    axes.set_title(title, fontsize=10)
-    axes.set_axis_off()
 
 
 def _draw_numbered_box(axes: Axes, box: Box, rank: int) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lookalike.data.nouns import nouns_of
+from lookalike.evaluation.examples import ClassExample
 from lookalike.evaluation.protocols import Attended
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, plane_layout, spectrum
@@ -49,7 +50,7 @@ PLOT_NAMES = (
         "map",
         "clusters",
     ),
-    *("neighbours", "successes", "failures", *_ATTENTION_PLOTS, "channels", "training", "subspaces"),
+    *("neighbours", "successes", "failures", "evidence", *_ATTENTION_PLOTS, "channels", "training", "subspaces"),
 )
 
 
@@ -206,7 +207,9 @@ def subspace_sizes(history: list[Round]) -> Figure:
     return figure
 
 
-def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_of: LabelOf) -> dict[str, Figure]:
+def report_plots(
+    evaluation: Evaluation, attended: list[list[Attended]], of_classes: list[ClassExample], label_of: LabelOf
+) -> dict[str, Figure]:
     """Return the plots that apply to this evaluation, by their names in `PLOT_NAMES`."""
     plots, retrieval, is_run_data = {}, evaluation.retrieval, evaluation.metrics["split"] != OTHER
     left_out = evaluation.dataset.kind.plots_left_out
@@ -229,6 +232,8 @@ def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_o
         plots["training"] = training_curves(evaluation.history, marks_kept=not fell_back)
         if len(evaluation.in_pytorch.network.trainable.sizes) > 1:
             plots["subspaces"] = subspace_sizes(evaluation.history)
+    if of_classes:
+        plots["evidence"] = examples.evidence_plot(evaluation, of_classes, label_of)
     if attended:
         for name, first in _ATTENTION_PLOTS.items():
             if first < len(attended):

@@ -249,6 +249,10 @@ class Findings(LabelKind):
         """Return an independent probability for each finding. A case's probabilities need not sum to 1."""
         return expit(logits)
 
+    def contrasts(self, class_count: int) -> np.ndarray:
+        """Return the identity, since a finding's logit is already its log-odds against its absence."""
+        return np.eye(class_count)
+
     def said(self, probabilities: np.ndarray) -> np.ndarray:
         return probabilities > 0.5
 

@@ -303,6 +303,14 @@ class LabelKind(ABC):
         """Convert logits (N, C) to class probabilities (N, C)."""
         return softmax(logits, axis=1)
 
+    def contrasts(self, class_count: int) -> np.ndarray:
+        """Return the matrix (C, C) that turns a case's logits into the log-odds that evidence maps explain.
+
+        A class's column gives the mean of its log-odds against each other class.
+        """
+        own = np.eye(class_count)
+        return own - (1 - own) / max(class_count - 1, 1)
+
     def said(self, probabilities: np.ndarray) -> np.ndarray:
         """Return a boolean array (N, C) of the classes that are predicted for each case."""
         return probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
@@ -321,7 +329,7 @@ class LabelKind(ABC):
         return None
 
     def classes_with_evidence(self, classes: Sequence[str]) -> Sequence[str]:
-        """Return the model's classes that have an evidence map in explanations, and that --finding can search by."""
+        """Return the model's classes that a match's explanation has maps of, and that --finding can search by."""
         return []
 
     # Operating points, priors and recalibration.
