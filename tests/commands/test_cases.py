@@ -133,6 +133,17 @@ def test_an_explanation_adds_up_and_names_the_image_with_the_spot(model, spots, 
     assert printed["images_a"][1]["path"] == str(spots[0].parent / "1.png")
 
 
+def test_a_cases_evidence_is_mapped_on_the_image_with_the_spot(model, spots, tmp_path):
+    found = [(model.evidence(spot.parent, classes="spot"), spot) for spot in spots[:10]]
+    assert np.mean([evidence.image["path"] == str(spot) for evidence, spot in found]) >= 0.8
+    evidence, spot = next(pair for pair in found if not pair[0].unfamiliar and pair[0].image["path"] == str(pair[1]))
+    assert evidence.probabilities[0] == pytest.approx(model.predict(spot.parent).probabilities[0, 1], abs=1e-4)
+    number = (int(spot.stem) + 1) % 3
+    other = model.evidence(spot.parent, classes="spot", number=number, out=tmp_path / "why.png")
+    assert other.image["number"] == number and other.log_odds == pytest.approx(evidence.log_odds)
+    assert other.maps.sum() < evidence.maps.sum()
+
+
 def test_dicom_and_nifti_embed_alike(model, tmp_path):
     write_series(tmp_path / "dicom", body())
     nibabel.save(as_nifti(body(), "IRA"), tmp_path / "a.nii.gz")

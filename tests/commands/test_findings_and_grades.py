@@ -118,6 +118,17 @@ def test_an_explanation_finds_a_findings_evidence(runs, red_alone, command, tmp_
     assert next(iter(why["findings"])) == "Red" and (tmp_path / "w.png").exists()
 
 
+def test_a_findings_fine_map_peaks_on_it_and_explains_its_log_odds(runs, red_alone):
+    model = lookalike.load(runs / "findings")
+    found = [(model.evidence(path, classes="red"), cell) for path, cell in red_alone[:12]]
+    peaks = [np.unravel_index(evidence.maps.argmax(), (9, 12)) for evidence, _ in found]
+    on_it = [(row // 3, column // 3) == divmod(cell, 4) for (row, column), (_, cell) in zip(peaks, found, strict=True)]
+    assert np.mean(on_it) > 0.8
+    evidence = next(evidence for evidence, _ in found if not evidence.unfamiliar)
+    assert 1 / (1 + np.exp(-evidence.maps.sum() - evidence.whole)) == pytest.approx(evidence.probabilities, abs=1e-5)
+    assert "Evidence for each finding" in (model.path / "report.html").read_text(encoding="utf-8")
+
+
 def test_masks_are_of_the_chosen_finding(runs, cases, red_alone, command, tmp_path, undrawn_plots):
     run, masks = shutil.copytree(runs / "findings", tmp_path / "run"), tmp_path / "masks"
     command("segment", "train", run).refused("--finding", "Blue, Green, Red")

@@ -72,6 +72,10 @@ def test_predict_gives_a_value_and_its_interval(model, cases, tmp_path, command)
     assert " to " in command("predict", model.path, cases.parent / "2.png").out
 
 
+def test_a_value_has_no_map_of_evidence(model, cases, command):
+    command("explain", model.path, next(cases.parent.rglob("*.png"))).refused("predicts a number", "two images")
+
+
 def test_search_filters_and_audits_by_value(model, cases, command):
     assert all(float(row["label"]) >= 60 for row in model.search(cases.parent / "2.png", 20, where="label>=60"))
     lowest = model.search(cases.parent / "2.png", 20, where=f"label={model.classes[0]}")

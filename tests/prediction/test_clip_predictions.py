@@ -74,6 +74,13 @@ def test_a_list_of_frames_is_scored_frame_by_frame(run):
     assert list(each.to_frame())[:3] == ["case", "number", "predicted"]
 
 
+def test_a_clips_evidence_is_that_of_a_frame_that_shows_the_class(run, tmp_path):
+    model = lookalike.load(run)
+    evidence = model.evidence(write_clip(tmp_path / "clip.tif", frames()))
+    assert evidence.classes[0] == "bleeding" and evidence.image["number"] in BLEEDS
+    np.testing.assert_allclose(evidence.maps, model.evidence(frames()[evidence.image["number"]]).maps, atol=1e-5)
+
+
 @pytest.mark.parametrize("suffix", [".dcm", ".tif", ".png"])
 def test_a_clip_that_bleeds_is_not_cleared(suffix, run, tmp_path, command):
     clip, model = write_clip(tmp_path / f"clip{suffix}", frames()), lookalike.load(run)
