@@ -65,8 +65,11 @@ class Evidence:
             The evidence for those classes.
         """
         rows = [self.classes.index(name) for name in names]
-        arrays = {name: value[rows] for name, value in self._attributes().items() if isinstance(value, np.ndarray)}
-        return Evidence(**self._attributes() | arrays | {"classes": list(names)})
+        attributes: dict[str, Any] = self._attributes() | {"classes": list(names)}
+        arrays: dict[str, Any] = {
+            name: value[rows] for name, value in attributes.items() if isinstance(value, np.ndarray)
+        }
+        return Evidence(**attributes | arrays)
 
     def as_json(self) -> dict[str, Any]:
         """Return the evidence as `lookalike explain RUN IMAGE --json` prints it.
@@ -75,7 +78,7 @@ class Evidence:
             The attributes by name, with arrays as nested lists and None in place of NaN.
         """
         return {
-            name: np.where(np.isnan(value), None, value).tolist() if isinstance(value, np.ndarray) else value
+            name: np.ma.masked_invalid(value).tolist() if isinstance(value, np.ndarray) else value
             for name, value in self._attributes().items()
         }
 

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from PIL import Image, ImageOps
 
 from lookalike.data.views import Views
@@ -123,7 +124,7 @@ def evidence_plot(evaluation: Evaluation, examples: list[ClassExample], label_of
     views, rows = evaluation.encoder.views, math.ceil(len(examples) / _EVIDENCE_COLUMNS)
     names = [label_of(example.name, 20) for example in examples]
     height = 2.2 * min(views.height / views.width, 1) + 0.2 + _title_height(names)
-    figure = Figure(figsize=(_WIDTH, rows * height + 0.9))
+    figure = Figure(figsize=(_WIDTH, rows * height + 1), layout=ConstrainedLayoutEngine(h_pad=0.1))
     grid = figure.subplots(rows, _EVIDENCE_COLUMNS, squeeze=False).ravel()
     for axes in grid:
         axes.set_axis_off()
