@@ -84,7 +84,7 @@ class _Model(nn.Module):
         network = self.outputs.network
         frozen_features = network.frozen(pixels)
         features, middle = network.features(frozen_features)
-        output = network.pool(features, middle)
+        output = network.with_learners(network.pool(features, middle), pixels)
         # A head without attention weighs all positions alike.
         attention = torch.ones_like(features.grid[:, :1]) if output.attention is None else output.attention
         embedding = output.joined(network.subspaces.weights)

@@ -1,7 +1,7 @@
 """The base classes of validated settings, and functions that merge nested tables of settings."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
@@ -65,7 +65,7 @@ def parse_settings(kind: type[S], values: Mapping[str, Any], section: str = "") 
         if problem["type"] == "extra_forbidden":
             owner: Any = kind
             for part in problem["loc"][:-1]:
-                owner = owner.model_fields[part].annotation
+                owner = owner if isinstance(part, int) else _settings_class_in(owner.model_fields[part].annotation)
             choices = (
                 f"Choose from: {', '.join(owner.model_fields)}"
                 if owner.model_fields
@@ -75,6 +75,11 @@ def parse_settings(kind: type[S], values: Mapping[str, Any], section: str = "") 
         raise LookalikeError(
             f"Setting {key} cannot be {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}."
         ) from None
+
+
+def _settings_class_in(annotation: Any) -> Any:
+    """Return the class of settings in a field's type, which may be a list of such settings, or optional."""
+    return _settings_class_in(arguments[0]) if (arguments := get_args(annotation)) else annotation
 
 
 def merge(*layers: Mapping[str, Any]) -> Table:

@@ -61,8 +61,8 @@ from lookalike.report.inspection import write_inspection
 from lookalike.settings import Table, merge, nest
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, cache_of
-from lookalike.training.fitting import work
 from lookalike.training.job import Job
+from lookalike.training.learners import work
 
 
 @with_options

@@ -160,6 +160,7 @@ def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
             run.inspection_findings,
             run.mask_comparison,
             run.checkpoint,
+            run.learner_checkpoints,
             run.segmenter_checkpoint,
             run.predictor,
         ]

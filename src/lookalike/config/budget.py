@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lookalike.config.effort import Speeds, measure_speeds
@@ -30,6 +31,12 @@ _EXTRA_VIEWS = (0, 0.25, 0.5, 1, 2, 4, 8, 16)
 _EXTRA_VIEWS_WITHOUT_MINUTES = 2
 _DRAWS_PER_EXTRA_VIEW = 4
 _MOST_EPOCHS = 100
+# If learners are added, the first learner gets at most this many steps, this share of the training's time, and this
+# share of the command's time for its augmented views. It gains nothing from more.
+_MOST_STEPS_OF_THE_FIRST, _SHARE_OF_THE_FIRST, _SHARE_FOR_VIEWS_OF_THE_FIRST = 500, 0.2, 0.03
+# On a CPU, a graph takes about this share of the time that PyTorch takes. Making and checking the graph of a finished
+# model takes about as long as PyTorch needs for this many images.
+_GRAPH_SHARE, _IMAGES_TO_MAKE_A_GRAPH = 0.6, 1500
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
 # A static schedule changes nothing between rounds, so it needs fewer rounds and less time for validation.
 _STATIC_SCHEDULE_ROUNDS, _STATIC_SCHEDULE_FEWEST_ROUNDS, _STATIC_SCHEDULE_VALIDATION_SHARE = 8, 4, 0.02
@@ -50,6 +57,8 @@ class Costs:
     """The seconds that a round spends outside its steps, mostly on validation."""
     afterwards: float
     """The seconds that the command needs after the training, such as for saving, evaluating and the report."""
+    share: float = 1
+    """The share of the remaining time that this training may use. The rest is left for the learners that follow."""
 
 
 def choose_batch(request: Config, data: DataSummary) -> BatchSettings:
@@ -77,22 +86,27 @@ def choose_budget(
     seconds_spent: float,
     evaluates: bool,
     uncached_share: float,
+    learners: Sequence[Speeds] = (),
 ) -> tuple[BudgetSettings, Costs | None, list[str]]:
     """Choose the number of steps, rounds and cached augmented views of a training.
 
     Return the budget, the estimated costs if the clock limits the training, and any warnings. `evaluates` says whether
-    the command must also evaluate the model within its time.
+    the command must also evaluate the model within its time. `learners` holds the speeds of any added learners.
     """
     asked, train, batch = request.budget, data.train, request.batch.images
-    steps = sum(asked.round_steps or ()) or _asked_steps(request, data) or _MOST_EPOCHS * math.ceil(train / batch)
+    most_steps = min(_MOST_EPOCHS * math.ceil(train / batch), _MOST_STEPS_OF_THE_FIRST if learners else math.inf)
+    steps = sum(asked.round_steps or ()) or _asked_steps(request, data) or int(most_steps)
     views, rounds = steps * batch / train / _DRAWS_PER_EXTRA_VIEW, _usual_rounds(request, data, steps)
     costs, warnings = None, []
 
     if asked.is_timed and asked.minutes:
         total = 60 * asked.minutes
-        costs, overhead, per_view = _estimate_costs(request, networks, data, runtime, evaluates, uncached_share)
+        costs, overhead, per_view = _estimate_costs(
+            request, networks, data, runtime, evaluates, uncached_share, learners
+        )
         spare = min(_SHARE_FOR_EXTRA_VIEWS * total, (1 - _SHARE_FOR_STEPS) * total - seconds_spent - overhead)
-        views = min(views, max(spare, _LEAST_SHARE_FOR_EXTRA_VIEWS * total) / per_view / train)
+        spare = _SHARE_FOR_VIEWS_OF_THE_FIRST * total if learners else max(spare, _LEAST_SHARE_FOR_EXTRA_VIEWS * total)
+        views = min(views, spare / per_view / train)
         if overhead + 2 * costs.round > total - seconds_spent:
             views = 0
             warnings.append(
@@ -101,8 +115,10 @@ def choose_budget(
                 "limit and will hardly train. Raise --minutes."
             )
         # Without a validation split, the time is shared between the final training and one training for each fold.
-        seconds = (total - seconds_spent - overhead) / (
-            1 + (asked.refit if data.val else request.data.validation_folds)
+        seconds = (
+            costs.share
+            * (total - seconds_spent - overhead)
+            / (1 + (asked.refit if data.val else request.data.validation_folds))
         )
         rounds = min(rounds, _affordable_rounds(request, data, costs, total, seconds))
         # All folds must train for the same number of steps, so the steps are fixed now and not by the clock.
@@ -123,7 +139,13 @@ def choose_budget(
 
 
 def _estimate_costs(
-    request: Config, networks: Networks, data: DataSummary, runtime: Runtime, evaluates: bool, uncached_share: float
+    request: Config,
+    networks: Networks,
+    data: DataSummary,
+    runtime: Runtime,
+    evaluates: bool,
+    uncached_share: float,
+    learners: Sequence[Speeds],
 ) -> tuple[Costs, float, float]:
     """Measure the network's speed, and estimate the durations of a timed run from it.
 
@@ -136,19 +158,35 @@ def _estimate_costs(
     speeds = measure_speeds(probe, runtime, training=True)
     live = 0 if caches_features else speeds.frozen
     step = request.batch.images * (speeds.training + (speeds.frozen if live_views else live))
-    validation = val * (speeds.trainable + live) + _SECONDS_TO_SCORE
-    validation += (
-        _CLUSTER_SECONDS_PER_IMAGE_AND_CLASS * min(data.val, MOST_VALIDATED) * min(len(data.classes), data.val)
-    )
+    validation = _validation_seconds(data, speeds.trainable + live)
     stored = 0 if live_views and not SCHEDULES[request.schedule["name"]].reads_features else train
     whitened = min(train, IMAGES_FOR_APPEARANCE) * bool(request.embedding.appearance)
     finishing = whitened * (speeds.trainable + (live if stored else speeds.frozen))
     finishing += val * request.fall_back * (speeds.trainable + live)
-    exact = speeds if runtime == runtime.exact() else measure_speeds(probe, runtime.exact())
-    before, afterwards = _evaluation_seconds(request, data, networks, runtime, exact, evaluates)
-    passed = (data.images if evaluates else stored + data.val) * caches_features
-    costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing + afterwards)
-    return costs, costs.afterwards + uncached_share * (before + passed * exact.frozen), speeds.frozen
+    whole_pass = sum(part.frozen + part.trainable for part in (speeds, *learners))
+    graph_share, is_cpu = _GRAPH_SHARE if runtime.device.type == "cpu" else 1, runtime.device.type == "cpu"
+    finishing += is_cpu * _IMAGES_TO_MAKE_A_GRAPH * whole_pass
+    before, afterwards = _evaluation_seconds(request, data, networks, runtime, graph_share * whole_pass, evaluates)
+    costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing + afterwards, _SHARE_OF_THE_FIRST if learners else 1)
+    per_view = graph_share * speeds.frozen
+    return (
+        costs,
+        costs.afterwards + uncached_share * (before + (stored + data.val) * caches_features * per_view),
+        per_view,
+    )
+
+
+def learner_costs(config: Config, data: DataSummary, speeds: Speeds, first: Costs, learners_left: int) -> Costs:
+    """Estimate the durations of an added learner's training. `learners_left` counts it and the learners after it."""
+    step = config.batch.images * (speeds.frozen + speeds.training)
+    validation = _validation_seconds(data, speeds.frozen + speeds.trainable)
+    # The validation images are embedded once more, to weight the learner.
+    return Costs(step, validation, first.afterwards + validation, 1 / learners_left)
+
+
+def _validation_seconds(data: DataSummary, seconds_per_image: float) -> float:
+    clustering = _CLUSTER_SECONDS_PER_IMAGE_AND_CLASS * min(data.val, MOST_VALIDATED) * min(len(data.classes), data.val)
+    return _validated_images(data) * seconds_per_image + _SECONDS_TO_SCORE + clustering
 
 
 def _affordable_rounds(request: Config, data: DataSummary, costs: Costs, total: float, training: float) -> int:
@@ -209,12 +247,12 @@ def _usual_rounds(request: Config, data: DataSummary, steps: int) -> int:
 
 
 def _evaluation_seconds(
-    request: Config, data: DataSummary, networks: Networks, runtime: Runtime, speeds: Speeds, evaluates: bool
+    request: Config, data: DataSummary, networks: Networks, runtime: Runtime, per_image: float, evaluates: bool
 ) -> tuple[float, float]:
     """Estimate the seconds of evaluation before and after the training.
 
     The first value is for scoring the untrained baseline with an empty cache, and the second is for the work that needs
-    the trained model.
+    the trained model, which takes `per_image` seconds to embed an image.
     """
     if not (evaluates or request.fall_back):
         return 0, 0
@@ -228,8 +266,8 @@ def _evaluation_seconds(
     probed = has_predictor * len(data.classes) * min(data.train, MOST_IMAGES_FOR_A_PREDICTOR)
     report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * data.test
     return (
-        before + (data.test + gallery) * untrained.trainable,
-        data.images * (speeds.trainable + speeds.frozen * networks.to_train.frozen.is_empty)
+        before + (data.test + gallery) * untrained.trainable + data.test * untrained.frozen,
+        data.images * per_image
         + report
         + _INDEX_SECONDS_PER_IMAGE * (data.train + data.unlabelled)
         + _PROBE_SECONDS_PER_IMAGE_AND_CLASS * probed,

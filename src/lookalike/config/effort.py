@@ -1,8 +1,7 @@
-"""Choosing the image size, the number of trainable stages and the kind of augmentation that a time budget allows.
+"""Choosing the image size, the trainable stages, the augmentation and the learners that a time budget allows.
 
-That choice compares a count of operations with the typical speed of the hardware and reads no clock, so a busy machine
-makes the same choice as an idle one. This module also measures the actual speed, from which the number of steps is
-planned.
+The choice rests on the backbone's speed, which is measured on the machine at hand. A run's `config.toml` records the
+outcome, so repeating a run needs no clock.
 """
 
 import time
@@ -12,11 +11,11 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from joblib import cpu_count
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from lookalike.config.backbone import choose_backbone, frozen_stages, used_stages
+from lookalike.config.learners import CONVOLUTION_STRIDE, LEARNER_BATCH, adds_learners_by_default, most_steps
 from lookalike.config.settings import Config
 from lookalike.console import note
 from lookalike.data.views import Views, ViewSettings, fitting_size, round_size
@@ -25,21 +24,11 @@ from lookalike.inference.description import BackboneSettings
 from lookalike.networks.backbones.family import Stages, build_stages
 from lookalike.networks.backbones.sources import Source
 from lookalike.networks.building import fallback_of
-from lookalike.networks.devices import TOO_LARGE_FOR_THE_GPU, Runtime, cpu_has, is_out_of_memory, seeded
+from lookalike.networks.devices import TOO_LARGE_FOR_THE_GPU, Runtime, is_out_of_memory, seeded
 from lookalike.networks.network import Network
 from lookalike.settings import updated
 
 _IMAGES_TO_MEASURE, _MOST_CALLS, _SECONDS_TO_MEASURE = 16, 5, 0.6
-# Floating-point operations per second. The values for CPUs were measured on Zen 3, Zen 5 and Emerald Rapids, and the
-# values for other hardware are cautious guesses.
-_SPEED_OF_A_CORE, _SPEED_OF_ANOTHER_CORE = {"AVX2": 50e9, "AVX512": 60e9}, 30e9
-_SPEED_OF_A_CORE_WITH = {
-    "amx_bf16": {"bfloat16": 280e9, "float32": 90e9},
-    "avx512_bf16": {"bfloat16": 145e9, "float32": 105e9},
-}
-_SPEED_OF_A_GPU = {"bfloat16": 8e12, "float16": 5e12, "float32": 2e12}
-# Speed grows with the number of cores to this power, because small batches cannot keep many cores busy.
-_GAIN_FROM_CORES = 0.75
 # The largest share of the time budget that one pass of all images through the network may take.
 _SHARE_FOR_PASSES, _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES = 0.4, 0.7
 _FEWEST_STEPS_OF_AN_EPOCH = 30
@@ -50,6 +39,15 @@ _PASSES_OF_A_STEP = 3.3
 # the test and validation splits and a part of the training split.
 _SHARE_IN_TRAINING, _SHARE_IN_THE_BASELINE = 0.7, 0.4
 _LEAST_SIDE_IN_A_CASE = 56
+# An added learner's training step on an image, and its pass of an image, as multiples of one pass through the whole of
+# the first backbone. These rough ratios only choose among the levels, and the learner is timed before it trains.
+_LEARNER_STEP, _LEARNER_PASS = 1, 0.2
+# The fewest steps for which a first added learner is worth its time, and the steps that each must get before another
+# learner or larger images are worth more than further steps.
+_FEWEST_STEPS_OF_A_LEARNER, _STEPS_BEFORE_MORE = 200, 1200
+# With added learners, the time that remains after the passes goes to them by this share.
+_SHARE_FOR_LEARNERS = 0.7
+_MOST_ENLARGEMENT = 1.15
 
 
 @dataclass(frozen=True)
@@ -60,24 +58,6 @@ class Speeds:
     trainable: float
     training: float
     """The seconds per image of a forward and a backward pass through the trainable stages."""
-
-
-def usual_speed(runtime: Runtime) -> float:
-    """Return the typical floating-point operations per second of this kind of hardware, without measuring anything."""
-    if runtime.device.type != "cpu":
-        return _SPEED_OF_A_GPU[runtime.precision]
-    # joblib respects a container's CPU quota, which PyTorch's number of threads ignores.
-    cores = min(torch.get_num_threads(), cpu_count())
-    speed = _SPEED_OF_A_CORE.get(torch.backends.cpu.get_cpu_capability(), _SPEED_OF_ANOTHER_CORE)
-    speed = next(
-        (
-            by_precision.get(runtime.precision, speed)
-            for name, by_precision in _SPEED_OF_A_CORE_WITH.items()
-            if cpu_has(name)
-        ),
-        speed,
-    )
-    return speed * min(cores, 2 * (cores / 2) ** _GAIN_FROM_CORES)
 
 
 @torch.no_grad()
@@ -143,8 +123,8 @@ def seconds_of(work: Callable[[], Tensor]) -> float:
 
 @dataclass(frozen=True)
 class Effort:
-    """One level of computing cost for a training: an image size, a share of trainable stages and a kind of
-    augmentation."""
+    """One level of computing cost for a training: an image size, a share of trainable stages, a kind of augmentation
+    and a number of added learners."""
 
     side: int
     """The image size, given as the side in pixels of a square that has the same area as the image."""
@@ -154,6 +134,7 @@ class Effort:
     epochs: int = 8
     """The number of epochs that must fit into the time budget for this level to be chosen. If fewer fit, a cheaper
     level with more steps gives better validation results."""
+    learners: int = 0
 
     def as_asked(self, request: Config) -> "Effort":
         """Return this effort with the user's setting of `live_views`, if the user gave one."""
@@ -172,28 +153,53 @@ _EFFORTS_WITH_MORE_STAGES = (
 )
 _EFFORTS_WITH_ONE_STAGE = tuple(map(Effort, (144, 128, 112, 84)))
 _EFFORTS_WITH_ONE_STAGE_ON_A_GPU = (Effort(224), Effort(168), *_EFFORTS_WITH_ONE_STAGE)
+_EFFORTS_WITH_LEARNERS = tuple(
+    Effort(side, learners=count) for count, side in ((3, 224), (3, 192), (2, 224), (2, 192), (2, 152), (1, 152))
+)
 # On unseen classes, larger images help more than further steps, and training more stages does more harm than good.
 _EFFORTS_FOR_UNSEEN_CLASSES = tuple(map(Effort, (224, 196, 168, 144, 112, 84)))
 
 
 @dataclass(frozen=True)
-class Operations:
-    """The floating-point operations that a backbone needs for each pixel of an image."""
+class BackboneCost:
+    """The time that a backbone takes for each pixel of an image."""
 
     by_layer: list[float]
-    """The operations per pixel in the backbone's stem, followed by the operations per pixel in each stage."""
+    """The seconds per pixel in the backbone's stem, followed by the seconds per pixel in each stage."""
     used: int
     drops_patches: bool
 
 
-def choose_effort(
-    request: Config, operations: Operations, images: int, runtime: Runtime, may_tune_more: bool
-) -> Effort:
-    """Return the most expensive level of effort that leaves enough of the time budget for training."""
-    affordable = 60 * (request.budget.minutes or 0) * usual_speed(runtime)
-    # Unaugmented images are embedded in float32, because the gallery's vectors come from the same features.
-    exact_pass = usual_speed(runtime) / usual_speed(runtime.exact())
-    unseen, layers, used = request.data.unseen_classes, operations.by_layer, operations.used
+def choose_effort_with_learners(request: Config, cost: BackboneCost, images: int, source_side: float) -> Effort | None:
+    """Return the most expensive level with added learners that fits the time budget, or None if none fits.
+
+    `source_side` is the side of a square with the area of a typical image file. If the user named the learners, only
+    the image size is chosen.
+    """
+    seconds, cheapest = 60 * (request.budget.minutes or 0), _EFFORTS_WITH_LEARNERS[-1]
+    efforts = [
+        replace(effort, learners=len(request.learners)) if request.learners else effort
+        for effort in _EFFORTS_WITH_LEARNERS
+        if effort.side <= max(cheapest.side, _MOST_ENLARGEMENT * source_side)
+    ]
+
+    def fits(effort: Effort) -> bool:
+        height, width = request.views.image_size or (effort.side, effort.side)
+        whole_pass = height * width * sum(cost.by_layer)
+        steps = _FEWEST_STEPS_OF_A_LEARNER
+        if effort != cheapest:
+            steps = min(_STEPS_BEFORE_MORE, most_steps(int(_SHARE_IN_TRAINING * images)))
+        passes = images * whole_pass * (1 + effort.learners * _LEARNER_PASS)
+        draws = effort.learners * steps * LEARNER_BATCH * (2 if request.budget.refit else 1)
+        return draws * _LEARNER_STEP * whole_pass <= _SHARE_FOR_LEARNERS * (seconds - passes)
+
+    return next(filter(fits, efforts), efforts[-1] if request.learners else None)
+
+
+def choose_effort(request: Config, cost: BackboneCost, images: int, runtime: Runtime, may_tune_more: bool) -> Effort:
+    """Return the most expensive level of effort for one network that leaves enough of the time budget for training."""
+    affordable = 60 * (request.budget.minutes or 0)
+    unseen, layers, used = request.data.unseen_classes, cost.by_layer, cost.used
     may_tune_more = may_tune_more and not unseen and request.backbone.pretrained and request.recipe == "default"
     one_stage = _EFFORTS_WITH_ONE_STAGE if runtime.device.type == "cpu" else _EFFORTS_WITH_ONE_STAGE_ON_A_GPU
     efforts = (
@@ -211,12 +217,12 @@ def choose_effort(
         cut = frozen_count + 1 if frozen_count else 0
         frozen, tuned = sum(layers[:cut]), sum(layers[cut : used + 1])
         baseline = _SHARE_IN_THE_BASELINE * sum(layers[cut:])
-        passes = images * (exact_pass * (frozen + tuned) + baseline)
+        passes = images * (frozen + tuned + baseline)
         if effort not in _EFFORTS_WITH_MORE_STAGES:
             return passes <= budget * (
                 _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES if unseen or not request.trains else _SHARE_FOR_PASSES
             )
-        share = request.backbone.token_share if cut and operations.drops_patches else 1
+        share = request.backbone.token_share if cut and cost.drops_patches else 1
         draws = images_per_epoch * effort.epochs * (2 if request.budget.refit else 1)
         training = draws * (_PASSES_OF_A_STEP * share * tuned + frozen * effort.as_asked(request).live_views)
         return passes <= budget * _SHARE_FOR_PASSES and passes + training <= budget
@@ -227,21 +233,26 @@ def choose_effort(
 class ImageSizeRule:
     """Chooses the size of the images that the network sees, and the level of effort that goes with it.
 
-    The rule can be asked repeatedly, at first with a guess at the sizes of the image files. It locates the backbone and
-    counts its operations only once.
+    The rule can be asked repeatedly, at first with a guess at the sizes of the image files. It locates and times the
+    backbone only once.
     """
 
     def __init__(self, request: Config, runtime: Runtime, grows: bool = True) -> None:
-        """If `grows` is false, only one stage is trained, however large the time budget is."""
+        """If `grows` is false, only one stage of one network is trained, however large the time budget is."""
         self._request, self._runtime, self._may_tune_more = request, runtime, grows
-        self._unlabelled, self.has_cases = 0, False
+        self._unlabelled, self._has_few_labels, self.has_cases = 0, False, False
 
     def expect(self, unlabelled: int, has_few_labels: bool) -> None:
         """Tell the rule how many unlabelled images there are, and whether the labels are few.
 
         Unlabelled images take time to embed for the gallery, and with few labels only one stage is trained.
         """
-        self._unlabelled, self._may_tune_more = unlabelled, self._may_tune_more and not has_few_labels
+        self._unlabelled, self._has_few_labels = unlabelled, has_few_labels
+
+    @property
+    def can_train_learners(self) -> bool:
+        """Whether the data suit added learners, which need single images and a validation split."""
+        return not (self.has_cases or self._has_few_labels)
 
     @cached_property
     def backbone(self) -> tuple[str, Source]:
@@ -263,22 +274,30 @@ class ImageSizeRule:
             )
         return Views(updated(views, image_size=size))
 
-    def effort(self, images: int) -> Effort:
-        request = self._request
-        if not request.budget.is_timed:
-            return self._untimed.as_asked(request)
-        effort = choose_effort(request, self._operations, images + self._unlabelled, self._runtime, self._may_tune_more)
-        return effort.as_asked(request)
+    def effort(self, sizes: np.ndarray) -> Effort:
+        """Return the level of effort for a data set whose images have the given widths and heights (N, 2)."""
+        request, images, effort = self._request, len(sizes) + self._unlabelled, None
+        by_default = self._may_tune_more and adds_learners_by_default(request)
+        if self.can_train_learners and (request.learners or by_default):
+            if request.budget.is_timed:
+                effort = choose_effort_with_learners(request, self._cost, images, _typical_side(sizes))
+            else:
+                side = _EFFORTS_WITH_LEARNERS[-1].side if self._runtime.device.type == "cpu" else UNTIMED_ON_A_GPU.side
+                effort = Effort(side, learners=len(request.learners or ()) or 1)
+        if effort is None and request.budget.is_timed:
+            may_tune_more = self._may_tune_more and not self._has_few_labels
+            effort = choose_effort(request, self._cost, images, self._runtime, may_tune_more)
+        return (effort or self._untimed).as_asked(request)
 
     def choose(self, sizes: np.ndarray) -> Views:
         """Return the views at the size that suits a data set whose images have the given widths and heights (N, 2)."""
         if self.asked:
             return self.asked
-        side = self.effort(len(sizes)).side
+        side = (effort := self.effort(sizes)).side
         # Cases often consist of many small images, and enlarging them would use up the time budget.
         if self.has_cases:
-            side = min(side, max(_LEAST_SIDE_IN_A_CASE, int(np.median(np.sqrt(sizes.prod(axis=1))))))
-        return self._views(sizes.tolist(), side)
+            side = min(side, max(_LEAST_SIDE_IN_A_CASE, int(_typical_side(sizes))))
+        return self._views(sizes.tolist(), side, CONVOLUTION_STRIDE if effort.learners else None)
 
     def stages(self, views: ViewSettings) -> Stages:
         """Return the backbone's stages without pretrained weights, from which to read their number and their kind."""
@@ -307,13 +326,22 @@ class ImageSizeRule:
         return UNTIMED_ON_A_CPU if self._runtime.device.type == "cpu" else UNTIMED_ON_A_GPU
 
     @cached_property
-    def _operations(self) -> Operations:
+    def _cost(self) -> BackboneCost:
+        """The backbone's measured time, divided among its layers by their numbers of operations."""
         (name, source), views = self.backbone, self._counted_views
         network = fallback_of(self._counted_stages, source, BackboneSettings(), views.settings, [])
-        *layers, _ = (count / (views.height * views.width) for count in operations_by_layer(network))
-        used = used_stages(self._request, name, len(layers) - 1)
-        return Operations(layers, used, network.can_drop_patches)
+        *operations, _ = operations_by_layer(network)
+        seconds = measure_speeds(network, self._runtime).trainable / (views.height * views.width)
+        network.cpu()
+        layers = [seconds * count / max(1, sum(operations)) for count in operations]
+        return BackboneCost(layers, used_stages(self._request, name, len(layers) - 1), network.can_drop_patches)
 
-    def _views(self, shapes: list[tuple[int, int]], side: int) -> Views:
-        size = fitting_size(shapes, side, self.backbone[1].architecture.multiple)
+    def _views(self, shapes: list[tuple[int, int]], side: int, stride: int | None = None) -> Views:
+        """Return views of about this size. With a `stride`, their sides are also near multiples of that stride."""
+        multiple = self.backbone[1].architecture.multiple
+        size = round_size(fitting_size(shapes, side, stride or multiple), multiple)
         return Views(updated(self._request.views, image_size=size))
+
+
+def _typical_side(sizes: np.ndarray) -> float:
+    return float(np.median(np.sqrt(sizes.prod(axis=1))))

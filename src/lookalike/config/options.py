@@ -223,7 +223,7 @@ class CompareOptions(DataOptions, _SplitOptions, _WindowOption, _BackboneOptions
     learning_rate: Annotated[float | None, Option("optimiser.rate")]
     """The learning rate of the layers that are added to the backbone. The backbone's rate is scaled with it."""
     minutes: Annotated[float | None, Option("budget.minutes")]
-    """The time limit for the whole command, in minutes; 14 by default."""
+    """The time limit for the whole command, in minutes; 14 by default. More time buys more learners."""
     epochs: Annotated[int | None, Option("budget.epochs")]
     """Train for this many passes over the training images, instead of for the default time."""
     steps: Annotated[int | None, Option("budget.steps")]
@@ -233,6 +233,9 @@ class CompareOptions(DataOptions, _SplitOptions, _WindowOption, _BackboneOptions
 class TrainOptions(CompareOptions, IndexOptions, _ClassNamesOption, total=False):
     method: Annotated[str | None, Option("method")]
     """The training method: auto (the default), adsl, dsl, dcml, a-grouping, diva, single, classifier or untrained."""
+    learners: Annotated[Sequence[str] | str | None, Option("learners", str)]
+    """The backbones of further networks to train and join with the first, separated by commas, or `none`. By default,
+    the method auto adds as many ConvNeXts as the time allows, unless you choose its --backbone."""
     start_from: Annotated[AnyPath | None, Option("start_from", Path)]
     """An earlier run or its model/ folder, whose weights to train further on other images or classes. The earlier run's
     data and privacy settings are taken over too."""

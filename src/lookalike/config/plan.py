@@ -4,9 +4,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lookalike.config.backbone import choose_learning_rates, choose_stages
-from lookalike.config.budget import Costs, choose_batch, choose_budget
-from lookalike.config.effort import ImageSizeRule
+from lookalike.config.budget import Costs, choose_batch, choose_budget, learner_costs
+from lookalike.config.effort import Effort, ImageSizeRule, measure_speeds
+from lookalike.config.learners import (
+    DEFAULT_LEARNER,
+    learner_config,
+    learner_dims,
+    learner_image_size,
+    most_default_learners,
+    with_length,
+)
 from lookalike.config.rules import (
     DataSummary,
     choose_augmentation,
@@ -14,10 +24,12 @@ from lookalike.config.rules import (
     choose_objective_options,
     choose_schedule_options,
 )
-from lookalike.config.settings import Config
-from lookalike.console import muted
+from lookalike.config.settings import Config, LearnerSettings
+from lookalike.console import muted, warn
+from lookalike.errors import LookalikeError
 from lookalike.inference.description import Description
 from lookalike.inference.model_folder import model_folder, read_description
+from lookalike.networks.backbones.family import build_stages
 from lookalike.networks.backbones.sources import Source, locate
 from lookalike.networks.building import Networks, build_network, build_untrained, carry_weights
 from lookalike.networks.devices import Runtime, choose_runtime
@@ -42,6 +54,10 @@ class Plan:
     costs: Costs | None = None
     """The estimated durations of the training's parts, or None if the clock does not limit the training."""
     warnings: tuple[str, ...] = ()
+    learners: tuple["Plan", ...] = ()
+    """A plan for each added learner."""
+    number: int = 0
+    """0 for the plan of a whole training, and n for the plan of its n-th added learner."""
 
     def find_backbone(self) -> Source:
         backbone = self.config.backbone
@@ -54,7 +70,12 @@ class Plan:
 
     def find_start(self) -> Network | None:
         """Load the model that `--start-from` names, or return None if the training starts from no earlier model."""
-        return load_network(model_folder(Path(self.config.start_from))) if self.config.start_from else None
+        if not self.config.start_from:
+            return None
+        start = load_network(model_folder(Path(self.config.start_from)))
+        if not self.number:
+            return start
+        return start.learners[sum(map(bool, start.description.learner_weights[1 : self.number]))].network
 
     def build(self, description: Description | None = None) -> Network:
         """Build the network with the weights that the training starts from."""
@@ -99,13 +120,26 @@ def resolve_length(
     """
     if not plan.config.trains:
         return plan
+    # Learners with the same backbone are equally fast, so only one of them is timed.
+    by_backbone = {learner.config.backbone.name: learner for learner in plan.learners if plan.config.budget.is_timed}
+    speeds = {
+        name: measure_speeds(build_network(learner.network, None), runtime, training=True)
+        for name, learner in by_backbone.items()
+    }
+    learner_speeds = [speeds[learner.config.backbone.name] for learner in plan.learners if speeds]
     budget, costs, warnings = choose_budget(
-        plan.config, networks, data, runtime, seconds_spent, evaluates, uncached_share
+        plan.config, networks, data, runtime, seconds_spent, evaluates, uncached_share, learner_speeds
     )
+    learners = plan.learners
+    if costs:
+        learners = tuple(
+            replace(learner, costs=learner_costs(learner.config, data, speed, costs, len(learners) - index))
+            for index, (learner, speed) in enumerate(zip(learners, learner_speeds, strict=True))
+        )
     assert budget.rounds
     schedule = _with_options(plan.config.schedule, choose_schedule_options(plan.config, budget.rounds))
     config = updated(plan.config, budget=budget, schedule=schedule)
-    return replace(plan, config=config, costs=costs, warnings=tuple(warnings))
+    return replace(plan, config=config, costs=costs, warnings=tuple(warnings), learners=learners)
 
 
 def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rule: ImageSizeRule | None = None) -> Plan:
@@ -115,10 +149,13 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
     that its work is not repeated.
     """
     size_rule = size_rule or ImageSizeRule(request, runtime)
-    (name, source), effort = size_rule.backbone, size_rule.effort(len(data.sizes))
+    (name, source), effort = size_rule.backbone, size_rule.effort(data.sizes)
     views = choose_augmentation(request, size_rule.choose(data.sizes).settings, data, effort)
     objective = choose_objective_options(request, len(data.classes), data.label_kind)
     embedding, sizes = choose_embedding(request, objective, len(data.classes))
+    learners, dims = _choose_learners(request, data, effort, sizes[0]), list[int]()
+    if learners:
+        sizes[0], *dims = learner_dims(request, sizes, len(learners))
     if request.start_from:
         earlier = read_description(model_folder(Path(request.start_from)))[1]["sizes"]
         sizes = earlier if (len(earlier), sum(earlier)) == (len(sizes), sum(sizes)) else sizes
@@ -138,6 +175,7 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
         optimiser=choose_learning_rates(request, backbone),
         budget=updated(request.budget, live_views=effort.live_views),
         hardware=updated(request.hardware, device=str(runtime.device), precision=runtime.precision),
+        learners=learners,
     )
     network = Description(
         architecture=source.architecture,
@@ -152,7 +190,44 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
         cases=config.data.case_kind,
         method=request.method,
     )
-    return Plan(config, network)
+    if learners and not size_rule.can_train_learners:
+        warn(
+            "Added learners need single images and a validation split, which these data lack. Only the first learner "
+            "is trained, so the embedding has fewer dimensions."
+        )
+        dims = []
+    added = tuple(_learner_plan(config, network, index, dim) for index, dim in enumerate(dims))
+    return Plan(config, network, learners=added)
+
+
+def _choose_learners(request: Config, data: DataSummary, effort: Effort, dim: int) -> tuple[LearnerSettings, ...]:
+    """Return the settings of the added learners, which are those that the user named or that the effort allows."""
+    learners = request.learners
+    if learners is None:
+        learners = (LearnerSettings(backbone=DEFAULT_LEARNER),) * min(effort.learners, most_default_learners(dim))
+        try:
+            if learners:
+                locate(DEFAULT_LEARNER, pretrained=True)
+        except LookalikeError as error:
+            warn(f"The model gets no second learner, and will probably be less accurate. {error}")
+            learners = ()
+    return tuple(with_length(learner, request.budget, data.train) for learner in learners)
+
+
+def _learner_plan(config: Config, first: Description, index: int, dim: int) -> Plan:
+    """Return the plan of the added learner at this index of `config.learners`, without its costs."""
+    assert config.learners
+    name, start = config.learners[index].backbone, config.start_from
+    earlier = read_description(model_folder(Path(start)))[0].learners[index : index + 1] if start else ()
+    if earlier and earlier[0].weight and earlier[0].description.architecture.name == name:
+        architecture = earlier[0].description.architecture
+    else:
+        architecture, start = locate(name, config.backbone.pretrained).architecture, None
+    with torch.device("meta"):
+        stages = build_stages(architecture, learner_image_size(config, architecture), None)
+    own = updated(learner_config(config, index, architecture, stages, dim), start_from=start)
+    parts = {"backbone": own.backbone, "views": own.views, "head": own.head}
+    return Plan(own, updated(first, architecture=architecture, first_sizes=[dim], **parts), number=index + 1)
 
 
 def _with_options(part: Table, options: Any) -> Table:

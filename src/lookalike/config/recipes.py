@@ -125,12 +125,17 @@ _AUTO = Method(
         "objective": {"name": "proxy", "loss": DEFAULT_LOSS, "emphasis": 1},
         "schedule": {"name": "fixed"},
     },
-    default={"head": _ADSL.default["head"] | {"settles_after": 200}, "embedding": {"appearance": 0.25}},
+    default={
+        "head": _ADSL.default["head"] | {"settles_after": 200},
+        "embedding": {"appearance": 0.25},
+        "budget": {"patience": 2},
+    },
     # Proxies of the training classes do not help with unseen classes, so the plain metric objective is used.
     unseen={
         "head": {"settles_after": 0},
         "objective": {"name": "metric", "loss": DEFAULT_LOSS},
         "embedding": {"appearance": 0.1},
+        "budget": {"patience": 0},
     },
     paper=_SINGLE.paper,
 )

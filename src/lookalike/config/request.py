@@ -30,8 +30,8 @@ from lookalike.storage.run_folder import RunFolder
 _IN_EVERY_STORED_RUN = {"keep_columns", "hide_names", "split_seed", "unseen_classes"}
 # The budget settings that each give the length of a training, in different units.
 LENGTHS = ("minutes", "epochs", "steps", "round_steps")
-# The top-level settings that hold a single value. All other top-level settings are tables.
-_PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard", "start_from")
+# The top-level settings that hold a single value or a list. All other top-level settings are tables.
+_PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard", "start_from", "learners")
 
 
 def method_of(start: str) -> str | None:
@@ -56,12 +56,15 @@ def inherited_settings(overrides: Table) -> Table:
     views = model.views.model_dump(mode="json", include={"image_size", "window", "evaluation", "sections"})
     # The earlier model did not save the backbone's last stages, so the training cannot fall back on the untrained
     # backbone.
-    settings = {"fall_back": False, "views": views, "backbone": {"name": name, "by_blocks": model.backbone.by_blocks}}
+    settings: Table = {"fall_back": False, "views": views}
+    settings["backbone"] = {"name": name, "by_blocks": model.backbone.by_blocks}
     if model.method != UNTRAINED:
         settings = merge(settings, {"backbone": model.backbone.model_dump(include={"stage", "neck"})})
     if model.method == overrides["method"] != UNTRAINED:
         appearance, sizes = model.appearance, layout["sizes"]
-        embedding: Table = {"dim": sum(sizes) + (appearance.dim if appearance else 0), "subspaces": len(sizes)}
+        dim = sum(sizes) + sum(learner.dim for learner in model.learners) + (appearance.dim if appearance else 0)
+        embedding: Table = {"dim": dim, "subspaces": len(sizes)}
+        settings["learners"] = [learner.description.architecture.name for learner in model.learners]
         embedding["appearance"] = appearance.share if appearance else 0
         backbone = {"class_token": model.backbone.class_token}
         settings = merge(settings, {"head": model.head, "embedding": embedding, "backbone": backbone})
@@ -140,6 +143,11 @@ def layered(earlier: Table, later: Table) -> Table:
     if any(key in later.get("budget", {}) for key in LENGTHS):
         stale = (*LENGTHS, "rounds") if "round_steps" in earlier.get("budget", {}) else LENGTHS
         earlier["budget"] = {key: value for key, value in earlier.get("budget", {}).items() if key not in stale}
+        if isinstance(learners := earlier.get("learners"), list):
+            earlier["learners"] = [
+                {key: value for key, value in item.items() if key not in LENGTHS} if isinstance(item, dict) else item
+                for item in learners
+            ]
     old_rates = [earlier.get("optimiser", {}).get(key) for key in ("rate", "backbone_rate")]
     rate = later.get("optimiser", {}).get("rate")
     if all(isinstance(value, int | float) and value > 0 for value in (rate, *old_rates)) and rate != old_rates[0]:

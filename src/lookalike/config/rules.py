@@ -85,7 +85,8 @@ def choose_augmentation(request: Config, views: ViewSettings, data: DataSummary,
     has_no_way_up = asked.get("horizontal_flip", horizontal) and asked.get("vertical_flip", vertical)
     turn = _ANY_TURN if has_no_way_up else _TURN_OF_UPRIGHT_IMAGES
     chosen: dict[str, float] = {"horizontal_flip": horizontal, "vertical_flip": vertical}
-    chosen |= {"max_turn": turn * effort.live_views, "colour_jitter": _COLOUR_JITTER * effort.live_views}
+    is_live = effort.live_views or bool(effort.learners)
+    chosen |= {"max_turn": turn * is_live, "colour_jitter": _COLOUR_JITTER * is_live}
     return updated(views, **(chosen | data.views_of_volumes | asked))
 
 

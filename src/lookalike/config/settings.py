@@ -2,10 +2,10 @@
 
 import tomllib
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import tomli_w
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from lookalike.config.options import UNTRAINED
 from lookalike.data.sampling import BatchSettings
@@ -45,6 +45,8 @@ class OptimiserSettings(Settings):
     drop_at: float = Field(1.0, gt=0, le=1)
     """The share of the training after which the learning rate is multiplied by `drop_factor`."""
     drop_factor: PositiveFloat = 1.0
+    max_gradient_norm: PositiveFloat | None = None
+    """If set, a step's gradients are scaled down whenever their joint norm exceeds this value."""
 
 
 class BudgetSettings(Settings):
@@ -61,6 +63,12 @@ class BudgetSettings(Settings):
     live_views: bool | None = None
     """Whether to augment each image anew at every step and run the frozen stages on it, instead of using cached
     views."""
+    first_image_scale: float = Field(1.0, gt=0, le=1)
+    """The factor by which the sides of live views are reduced in the first round. The views then grow from round to
+    round, and have their full size in the last third of the training. Only a convolutional backbone can use this."""
+    patience: int = Field(0, ge=0)
+    """If not 0, a later round is preferred to an earlier one unless it validates clearly worse, and the training stops
+    early after this many clearly worse rounds in a row. With 0, all rounds are trained and the best one is kept."""
     baseline_gallery: int = Field(0, ge=0)
     """The number of training images that are searched when the untrained baseline is scored. 0 means all of them."""
     refit: bool = False
@@ -69,6 +77,36 @@ class BudgetSettings(Settings):
     def is_timed(self) -> bool:
         """Whether the clock limits the training, which is so if `minutes` is set and `round_steps` is not."""
         return self.minutes is not None and not self.round_steps
+
+    def image_scale(self, round_number: int) -> float:
+        """Return the factor by which the sides of live views are reduced in a round, which is counted from 0."""
+        growing_rounds = 2 * (self.rounds or 0) // 3
+        grown = min(1, round_number / growing_rounds) if growing_rounds else 1
+        return 1 - (1 - grown) * (1 - self.first_image_scale)
+
+
+class LearnerSettings(Settings):
+    """The settings of an added learner. Its other settings follow from the run's, as `config.learners` describes."""
+
+    backbone: str
+    rate: PositiveFloat | None = None
+    """The learning rate of the backbone's last stage."""
+    steps: PositiveInt | None = None
+    """The largest number of steps. A time limit may allow fewer."""
+    round_steps: tuple[PositiveInt, ...] | None = Field(None, min_length=1)
+    """The number of steps in each round, as a finished run records them."""
+
+
+def _accept_names(learners: Any) -> Any:
+    if isinstance(learners, str):
+        learners = [] if learners.strip().lower() == "none" else [name.strip() for name in learners.split(",")]
+    if isinstance(learners, list | tuple):
+        return [{"backbone": str(item)} if isinstance(item, str | Path) else item for item in learners]
+    return learners
+
+
+Learners = Annotated[tuple[LearnerSettings, ...], BeforeValidator(_accept_names), Field(max_length=15)]
+"""A list of added learners. It may be given as a list of backbones, as their names joined by commas, or as `none`."""
 
 
 class HardwareSettings(Settings):
@@ -104,6 +142,8 @@ class Config(Settings):
     optimiser: OptimiserSettings = Field(default_factory=OptimiserSettings)
     budget: BudgetSettings = Field(default_factory=BudgetSettings)
     hardware: HardwareSettings = Field(default_factory=HardwareSettings)
+    learners: Learners | None = None
+    """The further networks that are trained after the first one, and joined with it into one model."""
 
     @property
     def trains(self) -> bool:
@@ -111,7 +151,7 @@ class Config(Settings):
 
     def table(self) -> Table:
         """Return the settings as nested dicts, leaving out every value that is None."""
-        return merge(self.model_dump(mode="json"))
+        return merge(self.model_dump(mode="json", exclude_none=True))
 
 
 def write_config(path: Path, config: Config) -> None:

@@ -55,6 +55,8 @@ class BackboneSettings(Settings):
     """Whether the embedding uses the transformer's class token as well as its patches."""
     freeze_batch_norm: bool = False
     """Whether to keep BatchNorm's running statistics unchanged in training. Its scale and shift are still trained."""
+    freeze_depthwise: bool = False
+    """Whether to leave depthwise convolutions untrained. On a CPU, their gradients take a third of a training step."""
     copies: int | None = Field(None, ge=1)
     """The number of independent copies of the trainable stages. Only the `separate` head uses more than one."""
 
@@ -90,6 +92,27 @@ class Description(Settings):
     label_kind: LabelKind = Classes()
     cases: CaseKind = CaseKind()
     method: str
+    learners: tuple["AddedLearner", ...] = ()
+    """The learners that were added to the first one, which is the network that the other fields describe."""
+
+    @property
+    def learner_weights(self) -> list[float]:
+        """Each learner's share of the trained subspace's similarity, beginning with the first learner."""
+        added = [learner.weight for learner in self.learners]
+        return [max(0, 1 - sum(added)), *added]
+
+
+class AddedLearner(Settings):
+    """A separately trained network, whose embedding fills further dimensions of a model's trained subspace."""
+
+    description: Description
+    weight: float = Field(ge=0, le=1)
+    """The learner's share of that subspace's similarity. If it is 0, the model does not hold the learner's network, and
+    the learner's dimensions are zero."""
+
+    @property
+    def dim(self) -> int:
+        return sum(self.description.first_sizes)
 
 
 @dataclass(frozen=True)

@@ -42,10 +42,11 @@ class TorchBackend:
     def identity(self) -> str:
         views, subspaces = self.network.views.settings, self.subspaces
         settings = views.image_size, views.evaluation, subspaces.sizes, subspaces.weights, *(views.window or ())
-        return fingerprint(self.network, *settings, *views.of_volumes)
+        learners = [learner.weight for learner in self.description.learners]
+        return fingerprint(self.network, *settings, *views.of_volumes, *learners)
 
     def run(self, pixels: np.ndarray, positions: bool = False) -> ImageOutputs:
-        return self.run_from_features(self.frozen_features(pixels), positions)
+        return self._outputs(lambda outputs: outputs(self.runtime.send(pixels), positions))
 
     @torch.no_grad()
     def frozen_features(self, pixels: np.ndarray) -> Tensor:
@@ -53,11 +54,15 @@ class TorchBackend:
         with self.runtime.autocast():
             return self.network.frozen(self.runtime.send(pixels))
 
-    @torch.no_grad()
     def run_from_features(self, frozen_features: Tensor, positions: bool = False) -> ImageOutputs:
-        """Run the rest of the network on the frozen stages' output, and return the same outputs as `run`."""
+        """Return the same outputs as `run` from the frozen stages' output. The network must have no added learners."""
+        assert not self.description.learners
+        return self._outputs(lambda outputs: outputs.from_features(frozen_features, positions))
+
+    @torch.no_grad()
+    def _outputs(self, compute: Callable[[NetworkOutputs], tuple[Tensor, ...]]) -> ImageOutputs:
         with self.runtime.autocast():
-            tensors = NetworkOutputs(self.network).eval().from_features(frozen_features, positions)
+            tensors = compute(NetworkOutputs(self.network).eval())
         return ImageOutputs(*(tensor.float().cpu().numpy() for tensor in tensors))
 
 
@@ -104,6 +109,8 @@ class TorchEncoder(Encoder):
     def _row_runner(
         self, images: ImageCache, rows: np.ndarray, cache: Cache
     ) -> Callable[[np.ndarray], Iterator[ImageOutputs]]:
+        if self.description.learners:
+            return super()._row_runner(images, rows, cache)
         features = self.cached_features(images, rows, cache)
         return lambda chosen_rows: map(self.backend.run_from_features, features.image_batches(chosen_rows))
 

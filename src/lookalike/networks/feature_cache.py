@@ -88,6 +88,10 @@ class FeatureCache:
         self._chances = None if chances is None else np.repeat(chances, np.diff(self.images.starts))
         self._live = live
 
+    def shrink_augmented(self, scale: float, multiple: int) -> None:
+        """Multiply the sides of all further live views by `scale`, and round them to multiples of `multiple`."""
+        self._pixels.shrink_augmented(scale, multiple)
+
     def image_batches(self, rows: np.ndarray) -> Iterator[Tensor]:
         """Yield batches of features for the evaluation view of every image of these cases, case by case."""
         return self._batches(self.images.numbers(rows))

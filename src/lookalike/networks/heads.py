@@ -118,10 +118,12 @@ class AverageHead(Head):
     class Options(Settings):
         bias: bool = True
         dropout: float = Field(0.0, ge=0, lt=1)
+        batch_norm: bool = False
+        """Whether to standardise the pooled features before the linear layer."""
 
     def __init__(self, channels: int, sizes: list[int], options: Options) -> None:
         super().__init__(channels, sizes, options)
-        self.dropout = nn.Dropout(options.dropout)
+        self.dropout, self.norm = nn.Dropout(options.dropout), _Standardise(channels) if options.batch_norm else None
         self.projection = nn.Linear(channels, sum(sizes), bias=options.bias)
         for rows in self.projection.weight.data.split(sizes):
             nn.init.xavier_normal_(rows)
@@ -130,13 +132,32 @@ class AverageHead(Head):
         return self._project(features.positions.mean(dim=1))
 
     def spread(self, features: FeatureMap) -> Tensor:
-        return self.projection(features.positions) / features.positions.shape[1]
+        return self._spread(features.positions)
 
     def row_layers(self) -> list[nn.Linear]:
         return [self.projection]
 
     def _project(self, feature: Tensor, attention: Tensor | None = None) -> Pooled:
-        return Pooled(self.projection(self.dropout(feature)), feature, attention)
+        return Pooled(self.projection(self.dropout(self.norm(feature) if self.norm else feature)), feature, attention)
+
+    def _spread(self, weighted: Tensor) -> Tensor:
+        """Return what each position adds to the embedding, if the pooled features are the mean of `weighted`."""
+        return self.projection(self.norm.fixed(weighted) if self.norm else weighted) / weighted.shape[1]
+
+
+class _Standardise(nn.BatchNorm1d):
+    """BatchNorm in float32 and without a learned scale. A batch of one image uses the running statistics."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, affine=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features.float()) if self.training and len(features) > 1 else self.fixed(features)
+
+    def fixed(self, features: Tensor) -> Tensor:
+        """Standardise features (..., C) with the running statistics, which is a linear map."""
+        assert self.running_mean is not None and self.running_var is not None
+        return (features.float() - self.running_mean) * (self.running_var + self.eps).rsqrt()
 
 
 @HEADS.register("gate")
@@ -172,8 +193,7 @@ class GateHead(AverageHead):
         return self._project(feature, attention)
 
     def spread(self, features: FeatureMap) -> Tensor:
-        gated = self._attention(features).flatten(1)[:, :, None] * features.positions
-        return self.projection(gated) / gated.shape[1]
+        return self._spread(self._attention(features).flatten(1)[:, :, None] * features.positions)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         gate_group = {"params": list(self.gate.parameters()), "steps": self.options.settles_after}

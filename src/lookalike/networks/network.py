@@ -1,6 +1,8 @@
-"""A whole network: its frozen stages, its trainable stages and its appearance subspace."""
+"""A whole network: its frozen stages, its trainable stages, its appearance subspace and any added learners."""
 
 import copy
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +11,11 @@ from torch import Tensor, nn
 
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
-from lookalike.inference.description import AppearanceSettings, Description, Subspaces
+from lookalike.inference.description import AddedLearner, AppearanceSettings, Description, Subspaces
 from lookalike.inference.whitening import whitening_against
 from lookalike.networks.backbones.family import ChannelsFirst, Stages, unusable
 from lookalike.networks.heads import HEADS, FeatureMap, Head, Pooled
-from lookalike.networks.pixels import average_pooled
+from lookalike.networks.pixels import average_pooled, resizing_matrix
 from lookalike.networks.stages import Branch, Emphasis, FrozenStages, ImageGate, Output, TrainableStages
 from lookalike.settings import updated
 
@@ -50,7 +52,11 @@ class Appearance(nn.Module):
 
 
 class Network(nn.Module):
-    """A backbone that is divided into frozen and trainable stages, with a head and an optional appearance subspace."""
+    """A backbone that is divided into frozen and trainable stages, with a head and an optional appearance subspace.
+
+    A finished network may hold further networks as added learners. Those need an image's pixels, so the methods that
+    start from frozen features leave them out.
+    """
 
     def __init__(self, description: Description, stages: Stages) -> None:
         super().__init__()
@@ -79,6 +85,8 @@ class Network(nn.Module):
         if description.cases.whole and description.method != "untrained":
             self.trainable.image_gate = ImageGate(head.channels)
         self.appearance = Appearance(description.appearance) if description.appearance else None
+        self.learners: Sequence[ResizedNetwork] = nn.ModuleList()  # type: ignore[assignment]
+        """The added learners whose weight is not 0."""
         self.to(memory_format=torch.channels_last).eval()
 
     @property
@@ -88,15 +96,49 @@ class Network(nn.Module):
     @property
     def subspaces(self) -> Subspaces:
         sizes, weights = self.trainable.sizes, self.trainable.weights
+        if self.description.learners:
+            sizes = [sizes[0] + sum(learner.dim for learner in self.description.learners)]
         knows_classes = self.description.method != "untrained"
         if (appearance := self.description.appearance) is None:
             return Subspaces(list(sizes), list(weights), False, knows_classes)
         trained_weights = [(1 - appearance.share) * weight for weight in weights]
         return Subspaces([*sizes, appearance.dim], [*trained_weights, appearance.share], True, knows_classes)
 
+    @property
+    def own_sizes(self) -> list[int]:
+        """The sizes of the subspaces without the dimensions of any added learners."""
+        return [*self.trainable.sizes, *([self.appearance.settings.dim] if self.appearance else [])]
+
     def forward(self, pixels: Tensor) -> Output:
         """Run the whole network on uint8 pixels (B, H, W, 3)."""
-        return self.output(self.frozen(pixels.to(self.device)))
+        pixels = pixels.to(self.device)
+        return self.with_learners(self.output(self.frozen(pixels)), pixels)
+
+    def with_learners(self, own: Output, pixels: Tensor) -> Output:
+        """Run any added learners on the pixels, and return the network's `own` output with their dimensions added."""
+        if not self.description.learners:
+            return own
+        raws = [own.raw, *(learner.network(learner.resized(pixels)).raw for learner in self.learners)]
+        joined = Output.of(self.join(raws, raws), self.subspaces.sizes, own.feature, own.attention)
+        return replace(joined, middle_mean=own.middle_mean)
+
+    def join(self, summands: Sequence[Tensor], raws: Sequence[Tensor]) -> Tensor:
+        """Put the learners' vectors side by side, so that the similarity is the weighted mean of their similarities.
+
+        Both lists begin with this network, and go on with `learners`. `raws` holds the raw embeddings (B, D), which set
+        each learner's scale. `summands` holds the same tensors, or any parts of them as (B, ..., D).
+        """
+        size, own, pieces = self.trainable.sizes[0], summands[0], []
+        pairs = zip([own[..., :size], *summands[1:]], [raws[0][:, :size], *raws[1:]], strict=True)
+        dims = [size, *(learner.dim for learner in self.description.learners)]
+        for number, (weight, dim) in enumerate(zip(self.description.learner_weights, dims, strict=True)):
+            if weight or not number:
+                summand, raw = next(pairs)
+                scale = math.sqrt(weight) / raw.float().square().sum(dim=1).sqrt().clamp(min=1e-12)
+                pieces.append(summand.float() * scale.reshape(-1, *[1] * (own.ndim - 1)))
+            else:
+                pieces.append(own.new_zeros(*own.shape[:-1], dim, dtype=torch.float32))
+        return torch.cat([*pieces, *([own[..., size:].float()] if self.appearance else [])], dim=-1)
 
     def output(self, frozen_features: Tensor) -> Output:
         """Run everything after the frozen stages on their output."""
@@ -128,12 +170,18 @@ class Network(nn.Module):
         if self.appearance is None:
             return trained
         raw = torch.cat([trained.raw, self.appearance(middle, trained.attention)], dim=1)
-        output = Output.of(raw, self.subspaces.sizes, trained.feature, trained.attention)
+        output = Output.of(raw, self.own_sizes, trained.feature, trained.attention)
         return replace(output, middle_mean=middle.float().mean(dim=1))
 
     def add_appearance(self, appearance: Appearance) -> None:
         self.appearance = appearance.to(self.device)
         self.description = updated(self.description, appearance=appearance.settings)
+
+    def add_learners(self, learners: Sequence[AddedLearner], networks: Sequence["Network"]) -> None:
+        """Add learners to a finished network. `networks` holds a network for each learner whose weight is not 0."""
+        modules = nn.ModuleList(ResizedNetwork(network, self.views) for network in networks)
+        self.learners = modules.to(self.device).eval()  # type: ignore[assignment]
+        self.description = updated(self.description, learners=learners)
 
     @torch.no_grad()
     def check_runs(self) -> None:
@@ -144,6 +192,23 @@ class Network(nn.Module):
             self.trainable.features(inputs)
         except (AssertionError, RuntimeError, ValueError) as error:
             raise unusable(self.description.architecture, size, error) from error
+
+
+class ResizedNetwork(nn.Module):
+    """An added learner's network, with the means to resize the model's input to the size that this network takes."""
+
+    def __init__(self, network: Network, model_views: Views) -> None:
+        super().__init__()
+        self.network = network
+        self.down: Tensor
+        self.across: Tensor
+        self.register_buffer("down", resizing_matrix(model_views.height, network.views.height), persistent=False)
+        self.register_buffer("across", resizing_matrix(model_views.width, network.views.width).T, persistent=False)
+
+    def resized(self, pixels: Tensor) -> Tensor:
+        """Resize the model's input (B, H, W, 3), and return it in float32."""
+        with torch.autocast(pixels.device.type, enabled=False):
+            return (self.down @ pixels.permute(0, 3, 1, 2).float() @ self.across).permute(0, 2, 3, 1).contiguous()
 
 
 def pooled(positions: Tensor, attention: Tensor | None) -> Tensor:

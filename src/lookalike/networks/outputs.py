@@ -1,8 +1,10 @@
 """The tensors of `ImageOutputs`, computed in one place for both the PyTorch backend and a model's graph."""
 
+import torch
 from torch import Tensor, nn
 
 from lookalike.networks.network import Network
+from lookalike.networks.pixels import resizing_matrix
 from lookalike.networks.positions import position_vectors
 from lookalike.networks.stages import Output
 
@@ -20,10 +22,21 @@ class NetworkOutputs(nn.Module):
 
     def forward(self, pixels: Tensor, positions: bool = False) -> tuple[Tensor, ...]:
         """Run the network on uint8 pixels (B, H, W, 3). The last two fields are computed only with `positions`."""
-        return self.from_features(self.network.frozen(pixels), positions)
+        network = self.network
+        own = self.from_features(network.frozen(pixels), positions)
+        if not network.description.learners:
+            return own
+        added = [NetworkOutputs(learner.network)(learner.resized(pixels), positions) for learner in network.learners]
+        raws = [outputs[0] for outputs in (own, *added)]
+        joined = network.join(raws, raws), *own[1:3]
+        if not positions:
+            return joined
+        on_one_grid = [own[3], *(_regridded(outputs[3], own[3]) for outputs in added)]
+        unplaced = [outputs[4] for outputs in (own, *added)]
+        return *joined, network.join(on_one_grid, raws), network.join(unplaced, raws)
 
     def from_features(self, frozen_features: Tensor, positions: bool = False) -> tuple[Tensor, ...]:
-        """Run the rest of the network on the frozen stages' output."""
+        """Run the rest of the network, except for any added learners, on the frozen stages' output."""
         network, position_outputs = self.network, tuple[Tensor, ...]()
         if positions:
             features = network.features(frozen_features)
@@ -45,3 +58,14 @@ class NetworkOutputs(nn.Module):
             # A model of release 0.1.0 is never `by_blocks`. It takes the last line, whose axes its galleries used.
             return frozen_features.float().mean(dim=(1, 2))
         return frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
+
+
+def _regridded(positions: Tensor, like: Tensor) -> Tensor:
+    """Share each position's vector (B, h, w, D) smoothly among the nearby cells of the grid of `like`.
+
+    The sum over all positions stays the same.
+    """
+    down, across = (resizing_matrix(int(positions.shape[axis]), int(like.shape[axis])) for axis in (1, 2))
+    down, across = ((matrix / matrix.sum(dim=0)).to(positions.device) for matrix in (down, across))
+    with torch.autocast(positions.device.type, enabled=False):
+        return (down @ positions.permute(0, 3, 1, 2).float() @ across.T).permute(0, 2, 3, 1)

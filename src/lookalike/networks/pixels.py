@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, affine_grid, grid_sample, interpolate
 
 from lookalike.cache.images import ImageCache
-from lookalike.data.views import ViewSettings
+from lookalike.data.views import Views, ViewSettings, round_size
 from lookalike.networks.devices import ResidentTensors, Runtime
+from lookalike.settings import updated
 
 DRAWS = 7
 """How many random numbers `jittered` needs for each image: rotation, saturation, contrast, brightness, R, G and B."""
@@ -26,11 +27,17 @@ class Pixels:
 
     def __init__(self, images: ImageCache, runtime: Runtime) -> None:
         self._images, self._views, self._runtime = images, images.views, runtime
-        self._resident = ResidentTensors(runtime)
+        self._resident, self._augmented_views = ResidentTensors(runtime), images.views
 
     def plain(self, numbers: Sequence[int]) -> Tensor:
         """Return the evaluation views as uint8 (B, H, W, 3). Pillow always makes these, as it does for a query."""
         return self._runtime.send(np.stack(list(map(self._views.evaluation_view, self._images.read_several(numbers)))))
+
+    def shrink_augmented(self, scale: float, multiple: int) -> None:
+        """Multiply the sides of all further random views by `scale`, and round them to multiples of `multiple`."""
+        settings = self._views.settings
+        size = round_size((scale * self._views.height, scale * self._views.width), multiple)
+        self._augmented_views = self._views if scale == 1 else Views(updated(settings, image_size=size))
 
     def augmented(self, numbers: Sequence[int], rngs: Sequence[np.random.Generator]) -> Tensor:
         """Return a random view of each image as uint8 (B, H, W, 3). Each image has its own generator in `rngs`."""
@@ -41,7 +48,7 @@ class Pixels:
         return jittered(pixels, self._runtime.send(draws), settings)
 
     def _cropped(self, numbers: Sequence[int], rngs: Sequence[np.random.Generator]) -> Tensor:
-        views, send = self._views, self._runtime.send
+        views, send = self._augmented_views, self._runtime.send
         if not self._runtime.is_cuda:
             pairs = zip(self._images.read_several(numbers), rngs, strict=True)
             return send(np.stack([views.training_view(image, rng) for image, rng in pairs]))
@@ -72,6 +79,12 @@ def cut_views(images: Tensor, sizes: Tensor, boxes: Tensor, height: int, width: 
     with torch.autocast(images.device.type, enabled=False):
         narrowed = torch.einsum("bxw,bhwc->bhxc", across, images.float()).clamp(0, 255)
         return torch.einsum("byh,bhxc->byxc", down, narrowed).round().clamp(0, 255).to(torch.uint8).contiguous()
+
+
+def resizing_matrix(old: int, new: int) -> Tensor:
+    """Return the matrix (new, old) that resizes one axis bicubically. Each of its rows sums to 1."""
+    length = torch.tensor([float(old)])
+    return _resampling_weights(0 * length, length, length, old, new)[0]
 
 
 def _resampling_weights(start: Tensor, end: Tensor, size: Tensor, canvas: int, count: int) -> Tensor:

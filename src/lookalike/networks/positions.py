@@ -59,9 +59,10 @@ def position_vectors(network: Network, inputs: Tensor, features: FeatureMap, mid
 def position_shares(network: Network, inputs: Tensor) -> Tensor:
     """Return each position's share (B, K, h, w) in each subspace of its image's embedding.
 
-    `inputs` is the frozen stages' output. Together with any unplaced remainder, a subspace's shares sum to 1.
+    `inputs` is the frozen stages' output, so added learners are left out. Together with any unplaced remainder, a
+    subspace's shares sum to 1.
     """
-    (parts, unplaced), sizes = position_vectors(network, inputs, *network.features(inputs)), network.subspaces.sizes
+    (parts, unplaced), sizes = position_vectors(network, inputs, *network.features(inputs)), network.own_sizes
     raws = (parts.sum(dim=(1, 2)) + unplaced).split(sizes, dim=1)
     pairs = zip(parts.split(sizes, dim=3), raws, strict=True)
     return torch.stack(

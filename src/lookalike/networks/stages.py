@@ -61,6 +61,9 @@ class Branch(nn.Module):
         self.layers = nn.Sequential(*layers)
         self.neck = nn.Sequential(nn.Linear(channels, settings.neck), nn.GELU()) if settings.neck else nn.Identity()
         self._tokens, self._settings = tokens, settings
+        for module in self.layers.modules() if settings.freeze_depthwise else ():
+            if isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1:
+                module.requires_grad_(False)
 
     def train(self, mode: bool = True) -> "Branch":
         super().train(mode)

@@ -73,6 +73,10 @@ class Manifest:
     """The number of images that had no label, and so are in no split."""
     history: list[Round] = field(default_factory=list)
     """The rounds of the training. The list is empty until the training has finished, and for an untrained model."""
+    learner_histories: list[list[Round]] = field(default_factory=list)
+    """The rounds of each added learner that was trained. `history` holds those of the first learner."""
+    joined: Json | None = None
+    """The validation metrics of all learners together, if any were added."""
     untrained: Json | None = None
     """The untrained backbone's validation metrics, if the training was checked against them."""
     folds: Json | None = None
@@ -116,6 +120,9 @@ class Manifest:
         parsed: Json = {
             "warnings": [Message.worded(text, nameless[text]) for text in content["warnings"]],
             "history": [Round(**past) for past in content.get("history", [])],
+            "learner_histories": [
+                [Round(**past) for past in rounds] for rounds in content.get("learner_histories", [])
+            ],
             "withdrawing": Withdrawal(**withdrawing) if withdrawing else None,
         }
         return cls(**{key: value for key, value in content.items() if key != "without_names"} | parsed)

@@ -68,7 +68,7 @@ def _config_from_2(settings: Content) -> Content:
 
 
 def _config_from_3(settings: Content) -> Content:
-    return merge(_READING_OF_0_2, settings)
+    return merge(_READING_OF_0_2, {"budget": {"patience": 0}, "learners": []}, settings)
 
 
 def _model_from_3(description: Content) -> Content:

@@ -43,6 +43,7 @@ class RunFolder:
         self.tensorboard_log = self.path / "tensorboard"
         self.card = self.path / "model-card.md"
         self.checkpoint = self.path / "checkpoint.safetensors"
+        self.learner_checkpoints = self.path / "learner-checkpoints"
         self.model = self.path / "model"
         self.predictor = self.model / "predictor.safetensors"
         self.untrained = self.path / "untrained"
@@ -62,6 +63,10 @@ class RunFolder:
         self.label_edits = self.path / LABEL_EDITS
         self.shared_cases = self.path / "shared-cases.csv"
         self.replaced = self.path / "replaced"
+
+    def checkpoint_of(self, learner: int) -> Path:
+        """Return the checkpoint file of the first learner, whose number is 0, or of an added learner."""
+        return self.learner_checkpoints / f"{learner + 1}.safetensors" if learner else self.checkpoint
 
     def read_manifest(self) -> Manifest:
         if not self.marker.exists():
@@ -126,7 +131,8 @@ class RunFolder:
         others = self.plots, self.untrained, self.gallery, self.clusters
         # With this order, and with the manifest left in place, the same command can continue after being killed at any
         # point.
-        for entry in (self.checkpoint, self.config, *records, *pages, *masks, *others, self.model):
+        checkpoints = self.checkpoint, self.learner_checkpoints
+        for entry in (*checkpoints, self.config, *records, *pages, *masks, *others, self.model):
             if finished and entry.exists():
                 remove(self.replaced / entry.name)
                 entry.rename(self.replaced / entry.name)

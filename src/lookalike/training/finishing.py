@@ -33,8 +33,9 @@ from lookalike.settings import Table, updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Round
 from lookalike.training.fitting import Fitting
+from lookalike.training.learners import Trained
 from lookalike.training.loop import best_round
-from lookalike.training.trainer import history_metrics, score_name, validation_score
+from lookalike.training.trainer import history_metrics, in_words, score_name, validation_score
 
 # With fewer validation groups than this, a bootstrap over the groups underestimates the noise.
 _FEWEST_GROUPS = 20
@@ -85,18 +86,27 @@ class Fallback:
                 encoder.encode_rows(fitting.features.images, fitting.examples.val, cache).vectors
             )
         self._network.cpu()
+        note(f"Before training: validation {in_words(self.metrics)}.")
 
     @property
     def metrics(self) -> dict[str, float]:
         return history_metrics(self._summary)
 
-    def better_network(self, trained: Network, history: list[Round]) -> Network:
-        """Return the trained network, unless the untrained backbone validates better by more than the noise."""
+    def better_network(self, learners: Trained) -> Network:
+        """Return the first trained network, unless the untrained backbone validates better by more than the noise.
+
+        For unseen classes, the trained network must be better by more than the noise, since a gain on the classes of
+        the validation split need not carry over to others.
+        """
         fitting, rows = self._fitting, self._fitting.examples.val
-        after, before = validation_score(history[best_round(history)].metrics), validation_score(self.metrics)
+        trained, history = learners.networks[0], learners.histories[0]
+        after = validation_score(learners.metrics or history[best_round(history)].metrics)
+        before = validation_score(self.metrics)
         if fitting.folds:
             summary = fitting.folds.summarise(fitting.networks_of_folds)
             after = validation_score(history_metrics(summary))
+        elif learners.vectors is not None:
+            summary = self._summarise(learners.vectors)
         else:
             # With --refit the network has trained on the validation images. So these embeddings serve only to estimate
             # the noise, and the score after training comes from the history.
@@ -108,9 +118,10 @@ class Fallback:
         nouns = Nouns.of(fitting.dataset.cases, trained.description.cases.by, fitting.dataset.grouped_by)
         if after - before > noise:
             note(f"Training beat the untrained backbone. On the validation {nouns.cases}, {scores}.")
-        elif before - after > noise:
+        elif before - after > noise or (fitting.plan.config.data.unseen_classes and noise < np.inf):
+            verdict = "did not clearly beat" if after > before else "did not beat"
             fitting.dataset.warn(
-                f"Training did not beat the untrained backbone. On the validation {nouns.cases}, {scores}. The "
+                f"Training {verdict} the untrained backbone. On the validation {nouns.cases}, {scores}. The "
                 "untrained backbone is therefore saved as the model."
             )
             return self._network.to(fitting.runtime.device)
@@ -206,20 +217,21 @@ def _appearance_layer_count(network: Network) -> int:
 
 
 def finish(
-    fitting: Fitting, fallback: Fallback | None, trained: Network, history: list[Round], cache: Cache
+    fitting: Fitting, fallback: Fallback | None, learners: Trained, cache: Cache
 ) -> tuple[Network, Predictor | None, Table | None]:
-    """Choose the final network and fit its whitening.
+    """Choose the final network, fit its whitening and add its learners.
 
     Return the network, the predictor and the metrics from cross-validation. The last two are None unless the run has
     folds.
     """
-    config, network = fitting.plan.config, trained
-    _warn_if_never_split(fitting, history)
-    if fallback:
-        network = fallback.better_network(trained, history)
+    config, trained = fitting.plan.config, learners.networks[0]
+    _warn_if_never_split(fitting, learners.histories[0])
+    network = fallback.better_network(learners) if fallback else trained
     unlabelled, unlabelled_groups = _unlabelled_images(fitting, cache) or (None, np.empty(0))
     if config.embedding.appearance or not config.trains:
         fit_whitening(network, config, _frozen_features(fitting, network, unlabelled, cache), fitting.runtime)
+    if network is trained:
+        learners.join(fitting.plan)
     if not (folds := fitting.folds):
         return network, None, None
 

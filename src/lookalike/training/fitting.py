@@ -1,23 +1,22 @@
-"""The part of a training that every process runs: caching the features, training, and refitting if asked."""
+"""Training one network, as every process does: caching the features, training, and refitting if asked."""
 
 import ctypes
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from lookalike.cache.images import ImageCache, images_of
+from lookalike.cache.images import ImageCache
 from lookalike.config.budget import MOST_VALIDATED
 from lookalike.config.plan import Plan
-from lookalike.console import muted, note
+from lookalike.console import note
 from lookalike.data.dataset import Dataset
 from lookalike.data.sampling import BalancedSampler, with_classmates
 from lookalike.data.splits import deal_folds
-from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, counted
 from lookalike.networks.building import Networks
 from lookalike.networks.devices import seeded
@@ -34,7 +33,7 @@ from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.data import Examples
 from lookalike.training.folds import Folds, mean_history
 from lookalike.training.loop import Deadline, best_round, write_history
-from lookalike.training.trainer import TensorBoardLog, Trainer
+from lookalike.training.trainer import TensorBoardLog, Trainer, in_words
 
 # The numbers of glibc's `mallopt` parameters M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_MMAP_MAX.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -81,11 +80,13 @@ class Fitting:
     ) -> None:
         """Build the network and the objective now, so that invalid settings are refused before anything is written."""
         self.plan, self.dataset, self.source, self.runtime = plan, dataset, plan.find_backbone(), plan.runtime()
-        self.networks = networks
+        self.networks, self.cache = networks, cache
         self.network, self._objective = self._with_objective(networks.to_train)
         self.features = FeatureCache(images, self.network.frozen, self.runtime, cache, process_group)
         examples = Examples.of(dataset, plan.network.classes)
         self.examples = examples = replace(examples, val=with_classmates(MOST_VALIDATED, examples.val, examples.labels))
+        self.validated = np.empty((0, 0), np.float32)
+        """For one of several learners, the validation images' embeddings after the training and before a refit."""
         self.folds, data = None, plan.config.data
         self.networks_of_folds: list[Network] = []
         if plan.network.classes and not len(examples.val):
@@ -93,11 +94,13 @@ class Fitting:
             numbers = deal_folds(labels, groups, data.validation_folds, data.split_seed)
             self.folds = Folds(examples, numbers, images, cache, dataset.has_groups)
 
-    def fit(self, run: RunFolder, started: float, checkpoint: dict[str, Any] | None) -> tuple[Network, list[Round]]:
+    def fit(
+        self, run: RunFolder, started: float, checkpoint: dict[str, Any] | None, earlier: Sequence[list[Round]] = ()
+    ) -> tuple[Network, list[Round]]:
         """Train the network, and return it with the history of its rounds.
 
         After a refit, the history is still that of the first training, which was validated. Only rank 0 writes into the
-        run folder.
+        run folder. `earlier` holds the histories of the learners that were trained before this one.
         """
         config, network = self.plan.config, self.network
         if not config.trains:
@@ -118,10 +121,15 @@ class Fitting:
             return network, trainer.history
         if checkpoint and checkpoint["replay"]:
             history = [Round(**past) for past in checkpoint["replay"]]
+            self.validated = checkpoint.get("validated", self.validated)
         else:
             trainer = Trainer(config, network, self._objective, self.features, self.examples)
-            self._run(trainer, run, started, checkpoint)
+            self._run(trainer, run, started, checkpoint, earlier)
             history, checkpoint = trainer.history, None
+            if self.plan.learners or self.plan.number:
+                self.validated = trainer.validation_vectors()
+            if len(history) < trainer.rounds:
+                note("The training stops early, because the validation score has fallen.")
             note(f"Keeping the weights of round {best_round(history) + 1}, which were chosen on the validation split.")
         if config.budget.refit:
             # The validation split may hold classes that the training split lacks, and the refit trains on them too.
@@ -168,7 +176,8 @@ class Fitting:
         # schedule that reads them.
         if not config.budget.live_views or SCHEDULES[config.schedule["name"]].reads_features:
             self.features.store(plain_views(examples.train), "Features of the training images")
-        if len(examples.val):
+        # An added learner freezes only its first layers, whose output is larger than it is costly to compute.
+        if len(examples.val) and not self.plan.number:
             self.features.store(plain_views(examples.val), "Features of the validation images")
         rows, rates = BalancedSampler(examples.train, examples.labels, config.batch).draw_rates()
         count = round((config.budget.extra_views or 0) * len(examples.train))
@@ -182,15 +191,22 @@ class Fitting:
         self.features.store(views, "Features of augmented views")
         self.features.draw_augmented(chances, bool(config.budget.live_views))
 
-    def _run(self, trainer: Trainer, run: RunFolder, started: float, checkpoint: dict[str, Any] | None) -> None:
+    def _run(
+        self,
+        trainer: Trainer,
+        run: RunFolder,
+        started: float,
+        checkpoint: dict[str, Any] | None,
+        earlier: Sequence[list[Round]] = (),
+    ) -> None:
         if checkpoint:
             trainer.load_state_dict(checkpoint["trainer"])
         writes = trainer.process_group.is_rank_zero
         extra_state = {
             "replay": [asdict(past) for past in trainer.replay or []],
             "frozen_fingerprint": self.features.fingerprint,
-        }
-        checkpoints = Checkpoints(run.checkpoint, started, extra_state) if writes else None
+        } | ({"validated": self.validated} if self.validated.size else {})
+        checkpoints = Checkpoints(run.checkpoint_of(self.plan.number), started, extra_state) if writes else None
         if trainer.replay or not writes:
             trainer.run(
                 "Training on all labels" if self.folds else "Refitting on the training and validation images",
@@ -198,12 +214,13 @@ class Fitting:
                 checkpoints,
             )
             return
-        with closing(TensorBoardLog(run.tensorboard_log)) if self.plan.config.tensorboard else nullcontext() as log:
+        log_folder = run.tensorboard_log / (f"learner-{self.plan.number + 1}" if self.plan.number else "")
+        with closing(TensorBoardLog(log_folder)) if self.plan.config.tensorboard else nullcontext() as log:
 
             def record(ended: Round) -> None:
                 if log:
                     log.catch_up(trainer.history)
-                write_history(run.history, trainer.history)
+                write_history(run.history, *earlier, trainer.history)
                 note(_describe_round(ended, trainer))
 
             trainer.run("Training", self._deadline(trainer, started), checkpoints, record)
@@ -212,26 +229,25 @@ class Fitting:
         costs, budget = self.plan.costs, self.plan.config.budget
         if costs is None or budget.minutes is None:
             return None
-        end = started + 60 * budget.minutes - costs.afterwards
+        now, spent = time.monotonic(), sum(past.step_seconds + past.other_seconds for past in trainer.history)
+        # A resumed training has already spent a part of its share.
+        end = now - spent + costs.share * (started + 60 * budget.minutes - costs.afterwards - now + spent)
         if budget.refit:
             # The refit needs half of the time. It also repeats the rounds that were trained before the checkpoint.
-            end = (time.monotonic() + end - sum(past.step_seconds for past in trainer.history)) / 2
+            end = (now + end - sum(past.step_seconds for past in trainer.history)) / 2
         return Deadline(end, costs.step, costs.round)
 
 
 def _describe_round(result: Round, trainer: Trainer) -> str:
-    percent = {name: f"{100 * value:.1f}" for name, value in result.metrics.items()}
     sizes = " + ".join(map(str, trainer.trainable.sizes))
     split = (
         f" The validation score stopped improving, so a subspace was split. The subspaces now have {sizes} dimensions."
         if result.split
         else ""
     )
-    graded = f" nDCG@10 {percent['ndcg_at_10']}," if "ndcg_at_10" in percent else ""
     return (
         f"Round {len(trainer.history)}/{trainer.rounds}, {counted(result.steps, 'step')}: loss {result.loss:.3f}; "
-        f"validation{graded} R@1 {percent['recall_at_1']}, "
-        f"balanced R@1 {percent['balanced_recall_at_1']}, NMI {percent['nmi']}.{split}"
+        f"validation {in_words(result.metrics)}.{split}"
     )
 
 
@@ -255,30 +271,3 @@ def reusing_memory() -> Iterator[None]:
         for option, value in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20)):
             libc.mallopt(option, value)
         libc.malloc_trim(0)
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """The plan, data set and checkpoint that rank 0 sends to the other processes of a distributed training."""
-
-    plan: Plan
-    dataset: Dataset
-    checkpoint: dict[str, Any] | None
-
-
-def work(run: RunFolder, cache: Cache, process_group: ProcessGroup) -> None:
-    """Train as a process other than rank 0 under `torchrun`: follow rank 0's plan, and write nothing into the run."""
-    assignment: Assignment | None = process_group.broadcast(None)
-    if assignment is None:
-        return
-    plan, cases = assignment.plan, assignment.dataset.cases
-    with muted(), reusing_memory():
-        images = images_of(cases, Views(plan.config.views), cache)
-        if images.digests != [case.digest for case in cases]:
-            source = plan.config.data.source
-            raise LookalikeError(
-                f"Process {process_group.rank} of the distributed training finds different images in {source} than "
-                "process 0 does. Give every machine the same files."
-            )
-        fitting = Fitting(plan, plan.networks(), assignment.dataset, images, cache, process_group)
-        fitting.fit(run, 0, assignment.checkpoint)

@@ -15,16 +15,16 @@ from lookalike.cache.run_data import require_images
 from lookalike.checks.inspection import Inspection, inspect_dataset
 from lookalike.config.backbone import choose_backbone
 from lookalike.config.effort import ImageSizeRule
-from lookalike.config.plan import resolve_length, resolve_model
+from lookalike.config.plan import Plan, resolve_length, resolve_model
 from lookalike.config.request import layered, make_request, refuse_other_settings
 from lookalike.config.rules import DataSummary
 from lookalike.config.settings import Config, HardwareSettings, read_config, write_config
-from lookalike.console import muted, note, warn
+from lookalike.console import duration, muted, note, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.patients import with_known_groups
 from lookalike.data.split_file import read_split, write_split
 from lookalike.data.views import Views
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.networks.backbones.family import fits_float16
 from lookalike.networks.devices import Runtime, choose_runtime, is_present
 from lookalike.networks.distributed import ProcessGroup
@@ -35,12 +35,14 @@ from lookalike.networks.saving import save_network
 from lookalike.settings import Table, flatten, merge, nest, updated
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
-from lookalike.storage.manifest import Manifest, Round
+from lookalike.storage.manifest import Manifest
 from lookalike.storage.run_folder import RunFolder, locked, record_training_cache
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.data import read_and_split
 from lookalike.training.finishing import Fallback, can_fall_back, finish
-from lookalike.training.fitting import Assignment, Fitting, reusing_memory
+from lookalike.training.fitting import Fitting, reusing_memory
+from lookalike.training.learners import Assignment, Trained, train_learners
+from lookalike.training.loop import recorded_steps
 from lookalike.training.trainer import check_tensorboard
 
 
@@ -104,14 +106,14 @@ class Job:
                 self._begin(request, fitting, None if resuming else inspection)
                 # Free the inspection's thumbnails, which take a gigabyte for each million images.
                 del inspection
+                may_fall_back = self.stands_alone and can_fall_back(fitting.plan.config)
+                fallback = Fallback(fitting, self.cache) if may_fall_back else None
                 if self.prepare_evaluation and fitting.plan.costs:
                     config, images, baseline = fitting.plan.config, fitting.features.images, fitting.networks.baseline
                     self.prepare_evaluation(run, config, fitting.network, fitting.dataset, images, self.cache, baseline)
                     baseline.cpu()
-                may_fall_back = self.stands_alone and can_fall_back(fitting.plan.config)
-                fallback = Fallback(fitting, self.cache) if may_fall_back else None
                 self.process_group.broadcast(Assignment(fitting.plan, fitting.dataset, checkpoint))
-                self._conclude(fitting, fallback, *fitting.fit(run, started, checkpoint), started)
+                self._conclude(fitting, fallback, train_learners(fitting, run, started, checkpoint))
         if self.stands_alone:
             note(f"The model is in {run.model}")
 
@@ -140,6 +142,13 @@ class Job:
         fitting = Fitting(plan, networks, dataset, images, self.cache, self.process_group)
         size, backbone = f"{images.views.height}×{images.views.width}", plan.config.backbone.name
         note(f"{request.method} on {backbone} at {size} pixels, on {runtime.device} in {runtime.precision}.")
+        if plan.learners:
+            note(f"After this first learner, up to {counted(len(plan.learners), 'further learner')} will be trained.")
+        if plan.costs and request.budget.minutes:
+            note(
+                f"The command will take at most about {duration(60 * request.budget.minutes)}. Give --minutes for a "
+                "quicker or a better model."
+            )
         return inspection, fitting
 
     def _begin(self, request: Config, fitting: Fitting, inspection: Inspection | None) -> None:
@@ -174,27 +183,38 @@ class Job:
             save_network(untrained, run.untrained)
         record_training_cache(run, self.cache)
 
-    def _conclude(
-        self, fitting: Fitting, fallback: Fallback | None, network: Network, history: list[Round], started: float
-    ) -> None:
-        run, config = self.run, fitting.plan.config
-        if steps := [past.steps for past in history]:
-            # Record the number of steps that each round took, so that training from this config repeats the run.
-            config = updated(config, budget=updated(config.budget, round_steps=steps, steps=sum(steps)))
-            write_config(run.config, config)
-        network, predictor, fold_metrics = finish(fitting, fallback, network, history, self.cache)
+    def _conclude(self, fitting: Fitting, fallback: Fallback | None, trained: Trained) -> None:
+        run, config, (history, *learner_histories) = self.run, fitting.plan.config, trained.histories
+        if history:
+            write_config(run.config, config := _with_steps_taken(fitting.plan, trained))
+        network, predictor, fold_metrics = finish(fitting, fallback, trained, self.cache)
         run.update_manifest(
             history=history,
+            learner_histories=learner_histories,
+            joined=trained.metrics,
             untrained=fallback.metrics if fallback else None,
             folds=fold_metrics,
             warnings=list(dict.fromkeys([*run.read_manifest().warnings, *fitting.dataset.warnings])),
-            seconds=time.monotonic() - started,
+            seconds=time.monotonic() - trained.started,
         )
         self.write_card(run, config, network)
         save_network(network, run.model)
         if predictor:
             predictor.write(run.predictor, TorchEncoder(network).identity)
         remove(run.replaced)
+        remove(run.learner_checkpoints)
+
+
+def _with_steps_taken(plan: Plan, trained: Trained) -> Config:
+    """Return the plan's config with the number of steps that each round took, so that it repeats the training."""
+    first, *added = (
+        recorded_steps(history, learner.config.budget.rounds or 0)
+        for learner, history in zip((plan, *plan.learners), trained.histories, strict=False)
+    )
+    config, learners = plan.config, list(plan.config.learners or ())
+    for index, steps in enumerate(added):
+        learners[index] = updated(learners[index], round_steps=steps, steps=sum(steps))
+    return updated(config, budget=updated(config.budget, round_steps=first, steps=sum(first)), learners=learners)
 
 
 def _runtime_for(request: Config) -> Runtime:

@@ -55,12 +55,15 @@ def steps_of_next_round(budget: BudgetSettings, done: list[Round], deadline: Dea
     planned = budget.steps * (index + 1) // budget.rounds - budget.steps * index // budget.rounds
     if deadline is None:
         return planned
+    # A step on smaller images costs less, in proportion to their area.
+    areas = [budget.image_scale(number) ** 2 for number in range(budget.rounds)]
     step_seconds, round_seconds = deadline.step_seconds, deadline.round_seconds
     if done:
-        step_seconds = sum(past.step_seconds for past in done[-3:]) / sum(past.steps for past in done[-3:])
+        full_steps = [past.steps * area for past, area in zip(done, areas, strict=False)]
+        step_seconds = sum(past.step_seconds for past in done[-3:]) / sum(full_steps[-3:])
         round_seconds = sum(past.other_seconds for past in done) / index
-    seconds = (deadline.at - time.monotonic()) / (budget.rounds - index) - round_seconds
-    return min(planned, max(_FEWEST_STEPS_IN_A_ROUND, int(seconds / step_seconds)))
+    seconds = deadline.at - time.monotonic() - (budget.rounds - index) * round_seconds
+    return min(planned, max(_FEWEST_STEPS_IN_A_ROUND, int(seconds / (step_seconds * sum(areas[index:])))))
 
 
 @contextmanager
@@ -140,7 +143,7 @@ class Loop:
             def should_pause() -> bool:
                 return terminated.is_set() or bool(checkpoints and checkpoints.are_due)
 
-            while len(self.history) < self.last_round:
+            while len(self.history) < self.last_round and not self._has_stalled():
                 if ended := self._train_round(deadline, advance, should_pause):
                     after_round(ended)
                 if checkpoints:
@@ -157,6 +160,13 @@ class Loop:
             # This is reached only if the caller's SIGTERM handler did not end the process.
             raise SystemExit(128 + signal.SIGTERM)
         self.restore_best()
+
+    def _has_stalled(self) -> bool:
+        """Return whether the training should stop early. It never does in its first half, where scores are erratic."""
+        patience, history = self.budget.patience, self.history
+        if not patience or 2 * len(history) <= self.rounds or not any(past.kept for past in history):
+            return False
+        return best_round(history) + patience < len(history)
 
     def restore_best(self) -> None:
         self.model.load_state_dict(self._best)
@@ -196,6 +206,9 @@ class Loop:
 
         If the gradients overflowed in float16, the scaler skips the step and lowers its scale.
         """
+        if most := self.rates.max_gradient_norm:
+            self.scaler.unscale_(self.optimiser)
+            nn.utils.clip_grad_norm_([p for group in self.optimiser.param_groups for p in group["params"]], most)
         self.scaler.step(self.optimiser)
         self.scaler.update()
 
@@ -272,15 +285,27 @@ def best_round(history: list[Round]) -> int:
     return max(index for index, past in enumerate(history) if past.kept)
 
 
-def write_history(path: Path, history: list[Round]) -> None:
-    rows, steps = [], 0
-    for number, past in enumerate(history, 1):
-        steps += past.steps
-        row = {"round": number, "step": steps, "phase": past.phase, "loss": past.loss}
-        row |= {f"val_{name}": value for name, value in past.metrics.items()}
-        row |= {"subspaces": " ".join(map(str, past.sizes)), "split": past.split}
-        rows.append(row | {"seconds": round(past.step_seconds + past.other_seconds, 2)})
+def write_history(path: Path, *histories: list[Round]) -> None:
+    """Write the rounds of one learner, or of several. In the second case, a column numbers the learners from 1."""
+    rows = []
+    for learner, history in enumerate(histories, 1):
+        steps = 0
+        for number, past in enumerate(history, 1):
+            steps += past.steps
+            row = {"round": number, "step": steps, "phase": past.phase, "loss": past.loss}
+            row |= {f"val_{name}": value for name, value in past.metrics.items()}
+            row |= {"subspaces": " ".join(map(str, past.sizes)), "split": past.split}
+            row |= {"seconds": round(past.step_seconds + past.other_seconds, 2)}
+            rows.append(row | ({"learner": learner} if len(histories) > 1 else {}))
     write_csv(path, rows)
+
+
+def recorded_steps(history: list[Round], rounds: int) -> list[int]:
+    """Return the steps of each of the `rounds` that repeat this training.
+
+    The learning rate depends on the number of rounds, so the rounds after an early stop are listed too.
+    """
+    return [past.steps for past in history] + [history[-1].steps] * (rounds - len(history))
 
 
 def steps_of_best(history: list[Round]) -> int:

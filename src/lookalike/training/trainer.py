@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from lookalike.config.learners import CONVOLUTION_STRIDE
 from lookalike.config.settings import Config
 from lookalike.data.labels import Labels
 from lookalike.errors import LookalikeError
@@ -33,6 +34,8 @@ from lookalike.training.optimiser import metric_learning_optimiser
 from lookalike.training.stepping import Prefetcher, Stepper, gains_from_prefetch
 
 _RECORDED = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi")
+# A share that is measured on n images has a standard error of at most this number divided by √n.
+_LARGEST_DEVIATION = 0.5
 
 
 def history_metrics(summary: Summary, weights: np.ndarray | None = None) -> dict[str, float]:
@@ -59,6 +62,17 @@ def validation_score(metrics: dict[str, float]) -> float:
     return sum(metrics[name] for name in deciding(metrics)) / len(deciding(metrics))
 
 
+def in_words(metrics: dict[str, float]) -> str:
+    """Return the main validation metrics in percent, for a line of progress."""
+    names = {"ndcg_at_10": "nDCG@10", "recall_at_1": "R@1", "balanced_recall_at_1": "balanced R@1", "nmi": "NMI"}
+    return ", ".join(f"{title} {100 * metrics[name]:.1f}" for name, title in names.items() if name in metrics)
+
+
+def weighted_side_by_side(parts: list[np.ndarray], weights: list[float]) -> np.ndarray:
+    """Join unit vectors (N, size) so that the dot product of two rows is the weighted mean of the parts' products."""
+    return np.hstack([weight**0.5 * part for weight, part in zip(weights, parts, strict=True)])
+
+
 def validate(
     subspaces: list[np.ndarray],
     labels: Labels,
@@ -72,7 +86,7 @@ def validate(
     """
     results = []
     for weights in weightings:
-        vectors = np.hstack([weight**0.5 * part for weight, part in zip(weights, subspaces, strict=True)])
+        vectors = weighted_side_by_side(subspaces, weights)
         results.append((history_metrics(summarise(Embedded.of(vectors, labels, groups)), counted), weights))
     return max(results, key=lambda result: validation_score(result[0]))
 
@@ -94,7 +108,9 @@ class Trainer(Loop):
         If `replay` holds the history of an earlier training, nothing is validated. The schedule then receives the
         earlier training's metrics, and the training stops at the earlier training's best round.
         """
-        budget = updated(config.budget, round_steps=[past.steps for past in replay]) if replay else config.budget
+        budget = config.budget
+        if replay:
+            budget = updated(budget, round_steps=[past.steps for past in replay], patience=0)
         super().__init__(budget, config.optimiser, config.seed, features.process_group, features.runtime)
         self.model = self.trainable = trainable = network.trainable
         self.objective, self.features, self.examples, self.replay = objective, features, examples, replay
@@ -155,6 +171,7 @@ class Trainer(Loop):
         return self.schedule.phase
 
     def _train_round(self, *arguments: Any) -> Round | None:
+        self.features.shrink_augmented(self.budget.image_scale(len(self.history)), CONVOLUTION_STRIDE)
         try:
             return super()._train_round(*arguments)
         finally:
@@ -181,7 +198,9 @@ class Trainer(Loop):
         else:
             metrics, weights = self._validate()
             eligible, score = self.schedule.may_be_kept(index) or index == self.rounds - 1, validation_score(metrics)
-            is_best = all(score >= validation_score(past.metrics) for past in self.history if past.kept)
+            # A later round has had more steps at a lower rate, so with `patience` it wins unless it is clearly worse.
+            noise = _LARGEST_DEVIATION / len(self.examples.val) ** 0.5 if self.budget.patience else 0
+            is_best = all(score + noise >= validation_score(past.metrics) for past in self.history if past.kept)
             # A fold always keeps its last round. Its images are too few to choose a round by, and choosing on them
             # would bias the metrics that they provide afterwards.
             kept = eligible and (is_best or self.examples.is_fold)
@@ -221,6 +240,10 @@ class Trainer(Loop):
         )
         features, *subspaces = concatenated.split([concatenated.shape[1] - sum(sizes), *sizes], dim=1)
         return TrainingSet(torch.from_numpy(rows), features, subspaces)
+
+    def validation_vectors(self) -> np.ndarray:
+        """Return the validation images' embeddings under the current weights, as unit vectors."""
+        return self._gather_outputs(self.examples.val, Output.joined, "An embedding").numpy()
 
     def _validate(self) -> tuple[dict[str, float], list[float]]:
         rows, labels, groups = self.examples.val, self.examples.truth, self.examples.groups

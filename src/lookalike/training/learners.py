@@ -1,0 +1,117 @@
+"""Training a model's learners one after another, and weighting them on the validation split. Every process runs it."""
+
+import copy
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lookalike.cache.images import images_of
+from lookalike.config.plan import Plan
+from lookalike.console import muted, note
+from lookalike.data.dataset import Dataset
+from lookalike.data.views import Views
+from lookalike.errors import LookalikeError
+from lookalike.inference.description import AddedLearner
+from lookalike.networks.distributed import ProcessGroup
+from lookalike.networks.network import Network
+from lookalike.storage.cache import Cache
+from lookalike.storage.manifest import Round
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.checkpoint import read_checkpoint
+from lookalike.training.fitting import Fitting, reusing_memory
+from lookalike.training.trainer import in_words, validate, weighted_side_by_side
+
+
+@dataclass
+class Trained:
+    """The learners that a training has finished, beginning with the first one, and their weights."""
+
+    networks: list[Network]
+    histories: list[list[Round]]
+    started: float
+    """The `time.monotonic` at which the training began, moved back by the duration of any earlier attempts."""
+    weights: list[float] = field(default_factory=lambda: [1.0])
+    vectors: np.ndarray | None = None
+    """The joined embeddings of the validation images before any refit, or None if no learner was added."""
+    metrics: dict[str, float] | None = None
+    """The validation metrics of `vectors`."""
+
+    def join(self, plan: Plan) -> None:
+        """Add the other learners to the first one's network. A learner that was never trained gets no weight."""
+        learners = [
+            AddedLearner(description=network.description, weight=weight)
+            for network, weight in zip(self.networks[1:], self.weights[1:], strict=True)
+        ]
+        kept = [network for network, learner in zip(self.networks[1:], learners, strict=True) if learner.weight]
+        learners += [AddedLearner(description=unused.network, weight=0) for unused in plan.learners[len(learners) :]]
+        self.networks[0].add_learners(learners, kept)
+
+
+def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: dict[str, Any] | None) -> Trained:
+    """Train the first learner and then each added one, until one of them adds nothing on the validation split."""
+    network, history = first.fit(run, started, checkpoint)
+    trained, ranks, vectors = Trained([network], [history], started), first.features.process_group, [first.validated]
+    truth, groups = first.examples.truth[first.examples.val], first.examples.groups[first.examples.val]
+    for plan in first.plan.learners:
+        number, path, images = plan.number, run.checkpoint_of(plan.number), copy.copy(first.features.images)
+        if checkpoint := ranks.broadcast(read_checkpoint(path) if ranks.is_rank_zero and path.exists() else None):
+            trained.started = min(trained.started, time.monotonic() - checkpoint["seconds"])
+        images.views = Views(plan.config.views)
+        size = f"{images.views.height}×{images.views.width}"
+        note(f"Learner {number + 1}: {plan.network.architecture.name} at {size} pixels.")
+        fitting = Fitting(plan, plan.networks(), first.dataset, images, first.cache, ranks)
+        network, history = fitting.fit(run, trained.started, checkpoint, trained.histories)
+        trained.networks.append(network.cpu())
+        trained.histories.append(history)
+        vectors.append(fitting.validated)
+        trained.metrics, trained.weights = ranks.broadcast(
+            validate(vectors, truth, groups, weightings(trained.weights))
+        )
+        trained.vectors = weighted_side_by_side(vectors, trained.weights)
+        if not trained.weights[-1]:
+            note(
+                f"Learner {number + 1} adds nothing on the validation split, so it is left out and the training ends. "
+                "A longer training is unlikely to help."
+            )
+            break
+        shares = " + ".join(f"{weight:.0%}" for weight in trained.weights)
+        note(f"The learners together, with the weights {shares}: validation {in_words(trained.metrics)}.")
+    return trained
+
+
+def weightings(earlier: list[float]) -> list[list[float]]:
+    """Return the weights to try when one more learner joins learners with the `earlier` weights.
+
+    The new learner gets nothing, an equal share, or a larger one. A finer choice would only fit validation's noise.
+    """
+    equal = 1 / (len(earlier) + 1)
+    return [[*((1 - share) * weight for weight in earlier), share] for share in (0, equal, 1.5 * equal)]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The plan, data set and checkpoint that rank 0 sends to the other processes of a distributed training."""
+
+    plan: Plan
+    dataset: Dataset
+    checkpoint: dict[str, Any] | None
+
+
+def work(run: RunFolder, cache: Cache, process_group: ProcessGroup) -> None:
+    """Train as a process other than rank 0 under `torchrun`: follow rank 0's plan, and write nothing into the run."""
+    assignment: Assignment | None = process_group.broadcast(None)
+    if assignment is None:
+        return
+    plan, cases = assignment.plan, assignment.dataset.cases
+    with muted(), reusing_memory():
+        images = images_of(cases, Views(plan.config.views), cache)
+        if images.digests != [case.digest for case in cases]:
+            source = plan.config.data.source
+            raise LookalikeError(
+                f"Process {process_group.rank} of the distributed training finds different images in {source} than "
+                "process 0 does. Give every machine the same files."
+            )
+        fitting = Fitting(plan, plan.networks(), assignment.dataset, images, cache, process_group)
+        train_learners(fitting, run, 0, assignment.checkpoint)
