@@ -56,8 +56,9 @@ def fetch(name: str | None, out: Path | None, overwrite: bool) -> dict[str, str 
     """Download a backbone's weights, and return its `name`, its `licence` and the `path` of the weights.
 
     With `out`, they are copied to that folder. Otherwise they stay in the download cache, where later commands find
-    them.
+    them. Without `name` and `out`, the backbone of the default method's added learners is downloaded too.
     """
+    from lookalike.config.learners import DEFAULT_LEARNER
     from lookalike.networks.backbones.sources import DEFAULT_BACKBONE, DESCRIPTION_FILE, locate, write_backbone
 
     out = out and out.expanduser()
@@ -72,6 +73,8 @@ def fetch(name: str | None, out: Path | None, overwrite: bool) -> dict[str, str 
     source = locate(name or DEFAULT_BACKBONE, pretrained=True)
     if source.weights is None:
         raise LookalikeError(f"{name} is your own module, so there are no weights to download.")
+    if not (name or out):
+        locate(DEFAULT_LEARNER, pretrained=True)
     if out:
         write_backbone(source, out.resolve())
     architecture = source.architecture

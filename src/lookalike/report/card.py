@@ -11,6 +11,7 @@ from lookalike.config.settings import Config
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import SPLITS, Dataset, class_counts
 from lookalike.data.nouns import Nouns, nouns_of
+from lookalike.inference.description import Architecture
 from lookalike.networks.network import Network
 from lookalike.report.drawing import written
 from lookalike.report.methods import RunData
@@ -31,7 +32,7 @@ from lookalike.report.tables import (
     protocol_tables,
 )
 from lookalike.storage.atomic import write_text
-from lookalike.storage.manifest import Round
+from lookalike.storage.manifest import Manifest, Round
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.loop import best_round
 
@@ -69,7 +70,7 @@ def write_card(
             metrics
         )
     else:
-        tables = [_validation_table(history, manifest.untrained)] if history else []
+        tables = [_validation_table(manifest)] if history else []
         warnings = [SYNTHETIC] * config.data.synthetic + run.warnings_for_results()
     checked = "The model was not checked for differences between groups of people, such as by age, sex or skin type."
     if metrics and "subgroups" in metrics:
@@ -157,10 +158,11 @@ def _use_of_splits(config: Config, dataset: Dataset, trained: bool) -> list[str]
     ]
 
 
-def _validation_table(history: list[Round], untrained: dict[str, Any] | None) -> TextTable:
-    systems = {"Trained": history[best_round(history)].metrics}
-    if untrained:
-        systems["Untrained backbone"] = untrained
+def _validation_table(manifest: Manifest) -> TextTable:
+    history = manifest.history
+    systems = {"Trained": manifest.joined or history[best_round(history)].metrics}
+    if manifest.untrained:
+        systems["Untrained backbone"] = manifest.untrained
     rows = [
         [Cell(METRIC_NAMES[name]), *(metric_cell(metrics, name) for metrics in systems.values())]
         for name in history[0].metrics
@@ -171,18 +173,19 @@ def _validation_table(history: list[Round], untrained: dict[str, Any] | None) ->
 
 
 def _licence(config: Config, network: Network) -> list[str]:
-    architecture = network.description.architecture
-    if not config.backbone.pretrained:
-        weights = "Training started from random weights."
-    elif architecture.licence:
-        weights = f"The starting weights, {architecture.name}, are published under the licence {architecture.licence}."
-    else:
-        weights = (
+    def licence_of(architecture: Architecture) -> str:
+        if not config.backbone.pretrained:
+            return "Training started from random weights."
+        if architecture.licence:
+            return f"The starting weights, {architecture.name}, are published under the licence {architecture.licence}."
+        return (
             f"No licence was found beside the starting weights, {architecture.name}. Look it up where the weights "
             "are published, before you use the model."
         )
+
+    learners = [network, *(added.network for added in network.learners)]
     return [
-        weights,
+        *dict.fromkeys(licence_of(learner.description.architecture) for learner in learners),
         "The terms of the training data, and of the backbone's own training data, may also restrict the use of "
         "this model.",
     ]

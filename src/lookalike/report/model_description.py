@@ -63,7 +63,8 @@ def model_sentences(
             f"the backbone, fitted without labels, and made up {model.appearance.share:.0%} of the similarity."
         )
     if is_trained:
-        return sentences + (_training(config, network, history, has_validation, cite) if history else [])
+        sentences += _training(config, network, history, has_validation, cite) if history else []
+        return sentences + _added_learners(config, network, cite)
     if history:
         return [*sentences, "Training did not improve on the backbone in validation, so it was used without training."]
     return [*sentences, "The backbone was used without training, and its features were only whitened."]
@@ -91,15 +92,39 @@ def _training(config: Config, network: Network, history: list[Round], has_valida
             f"The embedding was divided into {_part(_SCHEDULES, 'subspaces of the schedule', schedule, cite)}."
         )
     total = counted(sum(past.steps for past in history), "step")
+    kept = "with the best retrieval on the validation set were kept"
+    if config.budget.patience:
+        kept = "of the last round whose retrieval on the validation set was within noise of the best were kept"
     sentences.append(
-        f"Training took {total}, and the weights with the best retrieval on the validation set were kept (step "
-        f"{steps:,})."
+        f"Training took {total}, and the weights {kept} (step {steps:,})."
         if has_validation
         else f"Training took {counted(steps, 'step')}."
     )
     return (
         sentences + ["Training was then repeated on the training and validation sets together."] * config.budget.refit
     )
+
+
+def _added_learners(config: Config, network: Network, cite: Cite) -> list[str]:
+    """Return the sentences on the networks that were trained after the first one, or none if there were none."""
+    model, sentences = network.description, []
+    for learner, settings in zip(model.learners, config.learners or (None,) * len(model.learners), strict=False):
+        name, size = learner.description.architecture.name, "×".join(map(str, learner.description.views.image_size or ()))
+        if learner.weight:
+            backbone = f"ConvNeXt{cite('convnext')} ({name})" if "convnext" in name.lower() else name
+            length = f" for up to {counted(settings.steps, 'step')}" if settings and settings.steps else ""
+            sentences.append(
+                f"A further network, with the backbone {backbone} and average pooling, was trained separately with "
+                f"the same loss{length}, on randomly cropped images of up to {size} pixels."
+            )
+    if not sentences:
+        return []
+    weights = [f"{weight:.0%}" for number, weight in enumerate(model.learner_weights) if weight or not number]
+    return [
+        *sentences,
+        "The trained part of the embedding joined the embeddings of these networks, with weights of "
+        f"{', '.join(weights[:-1])} and {weights[-1]} that were chosen on the validation set.",
+    ]
 
 
 def _part(known: dict[str, tuple[str, str | None]], what: str, name: str, cite: Cite) -> str:
