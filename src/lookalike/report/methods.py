@@ -24,6 +24,7 @@ _WORKS = {
     "learning.",
     "dinov2": "Oquab M, Darcet T, Moutakanni T, et al. DINOv2: learning robust visual features without supervision. "
     "arXiv:2304.07193, 2023.",
+    "convnext": "Liu Z, Mao H, Wu CY, et al. A ConvNet for the 2020s. arXiv:2201.03545, 2022.",
     "supcon": "Khosla P, Teterwak P, Wang C, et al. Supervised contrastive learning. arXiv:2004.11362, 2020.",
     "conformal": "Sadinle M, Lei J, Wasserman L. Least ambiguous set-valued classifiers with bounded error levels. "
     "J Am Stat Assoc 2019;114:223–234.",
