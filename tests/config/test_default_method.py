@@ -10,10 +10,11 @@ from helpers import network_for, planned, summary
 from PIL import Image
 
 import lookalike
-from lookalike.config import budget, effort
-from lookalike.config.effort import Speeds, usual_speed
+from lookalike.config import budget, effort, plan
+from lookalike.config.effort import Speeds
 from lookalike.config.plan import resolve_model
 from lookalike.config.request import make_request
+from lookalike.errors import LookalikeError
 from lookalike.networks.backbones.sources import Source, described, locate
 from lookalike.networks.devices import Runtime
 from lookalike.networks.encoder import TorchEncoder
@@ -61,24 +62,66 @@ def test_the_embedding_grows_with_the_classes(classes, dim, tiny_dinov2):
     assert network_for(overrides, map(str, range(classes))).trainable.sizes == [dim]
 
 
+def at_speed(monkeypatch, seconds_per_pixel):
+    def measured(network, runtime):
+        return Speeds(0, seconds_per_pixel * network.views.height * network.views.width, 0)
+
+    monkeypatch.setattr(effort, "measure_speeds", measured)
+
+
 @pytest.fixture
 def small_vit(monkeypatch):
-    """DINOv2-S by its shape alone, on two cores with AVX2."""
+    """DINOv2-S by its shape alone. By default it takes as long as on two cores with bfloat16."""
     config = {"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6, "patch_size": 14}
     source = Source(described("small", "dinov2", config | {"model_type": "dinov2"}, {}), None)
     monkeypatch.setattr(effort, "choose_backbone", lambda request: ("small", source))
-    monkeypatch.setattr("lookalike.config.effort.usual_speed", lambda runtime: 100e9)
+    monkeypatch.setattr(plan, "locate", lambda name, pretrained: locate(name, pretrained=False))
 
-    def resolved(images, minutes, unseen=False, precision="float32", **more):
+    def resolved(images, minutes, unseen=False, seconds_per_pixel=4e-7, side=300, **more):
+        at_speed(monkeypatch, seconds_per_pixel)
         overrides = {"data": {"source": ".", "unseen_classes": unseen}, "budget": {"minutes": minutes}} | more
-        runtime = Runtime(torch.device("cpu"), precision)
-        return resolve_model(make_request(overrides), summary(train=images - 10), runtime).config
+        data = summary(train=images - 10, side=side)
+        return resolve_model(make_request(overrides), data, Runtime(torch.device("cpu"), "float32")).config
 
     return resolved
 
 
-def test_more_time_buys_pixels_depth_and_live_views_up_to_the_whole_backbone(small_vit):
-    configs = [small_vit(10_000, minutes) for minutes in (5, 14, 60, 1500)]
+def test_more_time_buys_learners_and_pixels(small_vit):
+    configs = [small_vit(10_000, minutes) for minutes in (2, 14, 25, 120)]
+    assert [len(config.learners) for config in configs] == [0, 1, 2, 3]
+    assert [config.views.image_size[0] for config in configs] == [112, 154, 154, 224]
+    assert [config.views.max_turn for config in configs] == [0, 180, 180, 180]
+    assert {config.embedding.dim for config in configs} == {256}
+
+
+def test_a_faster_machine_buys_what_more_time_would(small_vit):
+    slow, fast = small_vit(10_000, 56, seconds_per_pixel=16e-7), small_vit(10_000, 14)
+    assert (slow.learners, slow.views) == (fast.learners, fast.views)
+
+
+def test_small_images_are_not_enlarged_for_the_sake_of_more_time(small_vit):
+    assert small_vit(10_000, 600, side=100).views.image_size == (154, 154)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [{"backbone": {"name": "x"}}, {"backbone": {"frozen": 3}}, {"head": {"name": "average"}}, {"learners": "none"}],
+)
+def test_a_network_that_the_user_chose_gets_no_learners(asked, small_vit):
+    assert small_vit(1000, 60, **asked).learners == ()
+
+
+def test_without_its_weights_the_second_learner_is_left_out(small_vit, monkeypatch, capsys):
+    def offline(name, pretrained):
+        raise LookalikeError("No connection.")
+
+    monkeypatch.setattr(plan, "locate", offline)
+    assert small_vit(1000, 14).learners == ()
+    assert "no second learner" in capsys.readouterr().err
+
+
+def test_for_one_network_more_time_buys_pixels_depth_and_live_views_up_to_the_whole_backbone(small_vit):
+    configs = [small_vit(10_000, minutes, seconds_per_pixel=2e-6, learners="none") for minutes in (5, 14, 60, 1500)]
     assert [config.views.image_size[0] for config in configs] == [84, 126, 140, 224]
     assert [config.backbone.frozen for config in configs] == [7, 7, 5, 0]
     assert [config.budget.live_views for config in configs] == [False, False, True, True]
@@ -86,28 +129,12 @@ def test_more_time_buys_pixels_depth_and_live_views_up_to_the_whole_backbone(sma
     assert [config.optimiser.layer_decay for config in configs] == [1, 1, 0.8, 0.8]
 
 
-@pytest.mark.parametrize(
-    ("units", "precision", "frozen", "live"),
-    [
-        (["amx_bf16", "avx512_bf16"], "bfloat16", 5, True),
-        (["amx_bf16"], "float32", 6, False),
-        ([], "float32", 7, False),
-    ],
-)
-def test_matrix_units_buy_what_more_time_would(small_vit, monkeypatch, units, precision, frozen, live):
-    monkeypatch.setattr(effort, "usual_speed", usual_speed)  # The fixture has replaced the real function.
-    monkeypatch.setattr(effort, "cpu_has", units.__contains__)
-    monkeypatch.setattr(effort, "cpu_count", lambda: 2)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    config = small_vit(10_000, 14, precision=precision)
-    assert (config.backbone.frozen, config.budget.live_views) == (frozen, live)
-
-
 @pytest.mark.parametrize(("minutes", "frozen"), [(0.02, 2), (1000, 0)])
 def test_a_convolutional_backbone_is_tuned_deeper_too(minutes, frozen, monkeypatch):
     source = locate("resnet18", pretrained=False)
     monkeypatch.setattr(effort, "choose_backbone", lambda request: ("resnet18", source))
-    request = make_request({"data": {"source": "."}, "budget": {"minutes": minutes}})
+    at_speed(monkeypatch, 1e-6)
+    request = make_request({"data": {"source": "."}, "budget": {"minutes": minutes}, "learners": "none"})
     chosen = resolve_model(request, summary(), Runtime(torch.device("cpu"), "float32")).config.backbone
     assert (chosen.stage, chosen.frozen) == (3, frozen)
 
@@ -117,15 +144,6 @@ def test_what_is_asked_for_does_not_grow_and_new_classes_get_pixels(small_vit):
     assert (asked.backbone.frozen, asked.views.image_size, asked.views.max_turn) == (6, (56, 56), 0)
     unseen = small_vit(1000, 14, unseen=True)
     assert (unseen.views.image_size, unseen.backbone.frozen, unseen.objective["name"]) == ((224, 224), 11, "metric")
-
-
-def test_a_busy_machine_chooses_the_same_model(tiny_dinov2, monkeypatch):
-    plans = []
-    for seconds in (1e-5, 1):
-        monkeypatch.setattr("lookalike.config.effort.seconds_of", lambda work, seconds=seconds: seconds)
-        plans.append(planned({"budget": {"minutes": 1}, "backbone": {"name": str(tiny_dinov2)}}, summary(train=5000)))
-    assert plans[0].costs != plans[1].costs
-    assert plans[0].network == plans[1].network
 
 
 def test_a_warm_cache_is_planned_as_one(table, tiny_dinov2, tmp_path, monkeypatch):

@@ -34,9 +34,8 @@ _MOST_EPOCHS = 100
 # If learners are added, the first learner gets at most this many steps, this share of the training's time, and this
 # share of the command's time for its augmented views. It gains nothing from more.
 _MOST_STEPS_OF_THE_FIRST, _SHARE_OF_THE_FIRST, _SHARE_FOR_VIEWS_OF_THE_FIRST = 500, 0.2, 0.03
-# On a CPU, a graph takes about this share of the time that PyTorch takes. Making and checking the graph of a finished
-# model takes about as long as PyTorch needs for this many images.
-_GRAPH_SHARE, _IMAGES_TO_MAKE_A_GRAPH = 0.6, 1500
+# On a CPU, a graph takes about this share of the time that PyTorch takes.
+_GRAPH_SHARE, _SECONDS_FOR_A_LEARNERS_GRAPH = 0.8, 10
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
 # A static schedule changes nothing between rounds, so it needs fewer rounds and less time for validation.
 _STATIC_SCHEDULE_ROUNDS, _STATIC_SCHEDULE_FEWEST_ROUNDS, _STATIC_SCHEDULE_VALIDATION_SHARE = 8, 4, 0.02
@@ -164,8 +163,8 @@ def _estimate_costs(
     finishing = whitened * (speeds.trainable + (live if stored else speeds.frozen))
     finishing += val * request.fall_back * (speeds.trainable + live)
     whole_pass = sum(part.frozen + part.trainable for part in (speeds, *learners))
-    graph_share, is_cpu = _GRAPH_SHARE if runtime.device.type == "cpu" else 1, runtime.device.type == "cpu"
-    finishing += is_cpu * _IMAGES_TO_MAKE_A_GRAPH * whole_pass
+    graph_share = _GRAPH_SHARE if runtime.device.type == "cpu" else 1
+    finishing += _SECONDS_FOR_A_LEARNERS_GRAPH * (1 + len(learners))
     before, afterwards = _evaluation_seconds(request, data, networks, runtime, graph_share * whole_pass, evaluates)
     costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing + afterwards, _SHARE_OF_THE_FIRST if learners else 1)
     per_view = graph_share * speeds.frozen

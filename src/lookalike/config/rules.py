@@ -19,12 +19,13 @@ from lookalike.objectives.losses import LOSSES, TripletBasedLoss
 from lookalike.objectives.mined_loss import build_own_loss
 from lookalike.objectives.supervised import LossOptions
 from lookalike.schedules import SCHEDULES
-from lookalike.settings import updated
+from lookalike.settings import Table, updated
 
 # Live augmentation rotates by up to 10 degrees if the images have a fixed orientation, and otherwise by any angle.
 _TURN_OF_UPRIGHT_IMAGES, _ANY_TURN, _COLOUR_JITTER = 10, 180, 0.1
 _DIMS, _DIMS_PER_CLASS = (128, 256, 512), 4
 MOST_APPEARANCE_DIMS = 128
+_GATE_SHARPNESS = 1.5
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,18 @@ def choose_augmentation(request: Config, views: ViewSettings, data: DataSummary,
     is_live = effort.live_views or bool(effort.learners)
     chosen |= {"max_turn": turn * is_live, "colour_jitter": _COLOUR_JITTER * is_live}
     return updated(views, **(chosen | data.views_of_volumes | asked))
+
+
+def choose_head(request: Config, data: DataSummary) -> Table:
+    """Return the head's settings with the sharpness of a gate filled in.
+
+    A gate is sharpened only for single images, and only if the labels are enough for a validation split.
+    """
+    head = request.head
+    if head["name"] != "gate" or head.get("sharpness") is not None:
+        return head
+    is_sharpened = head["settles_after"] and data.val and not data.largest_case
+    return head | {"sharpness": _GATE_SHARPNESS if is_sharpened else 0.0}
 
 
 def choose_embedding(request: Config, objective_options: Any, class_count: int) -> tuple[EmbeddingSettings, list[int]]:

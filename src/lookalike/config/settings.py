@@ -45,8 +45,8 @@ class OptimiserSettings(Settings):
     drop_at: float = Field(1.0, gt=0, le=1)
     """The share of the training after which the learning rate is multiplied by `drop_factor`."""
     drop_factor: PositiveFloat = 1.0
-    max_gradient_norm: PositiveFloat | None = None
-    """If set, a step's gradients are scaled down whenever their joint norm exceeds this value."""
+    max_gradient_norm: float = Field(0.0, ge=0)
+    """If not 0, a step's gradients are scaled down whenever their joint norm exceeds this value."""
 
 
 class BudgetSettings(Settings):

@@ -15,6 +15,9 @@ from lookalike.errors import LookalikeError
 from lookalike.registry import Registry
 from lookalike.settings import PartSettings, Settings
 
+# Differences in an image's attention that are much smaller than the root of this are rounding errors.
+_LEAST_VARIANCE = 1e-4
+
 
 @dataclass(frozen=True)
 class FeatureMap:
@@ -100,6 +103,13 @@ class Head(nn.Module):
         This is called once, and only if those features lie on the same grid as the last feature map.
         """
 
+    def _begin_step(self, number: int, progress: float) -> None:
+        """Tell the head the number of the next training step, and the share of the training that is done."""
+
+    def _position_weights(self, attention: Tensor | None) -> Tensor | None:
+        """Return the weights (B, 1 or K, h, w) with which the head pools the positions under its `attention`."""
+        return attention
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return optimiser groups for any parameters that need a separate learning rate or weight decay."""
         return []
@@ -173,6 +183,12 @@ class GateHead(AverageHead):
         Otherwise the trainable blocks learn to move the evidence to any position, and the gate follows the evidence
         away from the finding.
         """
+        sharpness: float | None = Field(None, ge=0, le=10)
+        """If above 0, a gate that has settled pools by the softmax of this factor times its standardised attention.
+
+        The attention itself differs little between a small finding and the rest of the image, so under it most of the
+        embedding would come from elsewhere.
+        """
 
     def __init__(self, channels: int, sizes: list[int], options: Options) -> None:
         super().__init__(channels, sizes, options)
@@ -185,15 +201,18 @@ class GateHead(AverageHead):
             nn.Conv2d(second, 1, 3, padding=1),
             nn.Sigmoid(),
         )
+        self._has_settled = False
 
     def forward(self, features: FeatureMap) -> Pooled:
         attention = self._attention(features)
+        weights = self._position_weights(attention).to(attention.dtype)
         # The sum is divided by the number of positions, not by the sum of the attention (ADSL §III-D).
-        feature = (attention.flatten(2) @ features.positions)[:, 0] / features.positions.shape[1]
+        feature = (weights.flatten(2) @ features.positions)[:, 0] / features.positions.shape[1]
         return self._project(feature, attention)
 
     def spread(self, features: FeatureMap) -> Tensor:
-        return self._spread(self._attention(features).flatten(1)[:, :, None] * features.positions)
+        weights = self._position_weights(self._attention(features))
+        return self._spread(weights.flatten(1)[:, :, None] * features.positions)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         gate_group = {"params": list(self.gate.parameters()), "steps": self.options.settles_after}
@@ -203,6 +222,21 @@ class GateHead(AverageHead):
         if self.options.settles_after:
             self._reads_frozen = True
             self.gate[0] = nn.Conv2d(channels, self.options.widths[0], self.options.first_kernel, padding="same")
+
+    def _begin_step(self, number: int, progress: float) -> None:
+        # In a short training, the later layers still need half of the steps to adapt to the sharper weights.
+        self._has_settled = number >= self.options.settles_after or progress >= 0.5
+
+    def _position_weights(self, attention: Any) -> Tensor:
+        if not (self.options.sharpness and self._reads_frozen) or (self.training and not self._has_settled):
+            return attention
+        values = attention.detach().float().flatten(1)
+        values = values - values.mean(dim=1, keepdim=True)
+        standardised = values * (values.square().mean(dim=1, keepdim=True) + _LEAST_VARIANCE).rsqrt()
+        # The weights have the mean of an undecided gate, so that the embedding keeps its scale.
+        weights = (self.options.sharpness * standardised).softmax(dim=1).view_as(attention) * (0.5 * values.shape[1])
+        # A distributed training needs every step to use the same parameters.
+        return weights + 0 * attention if self.training else weights
 
     def _attention(self, features: FeatureMap) -> Tensor:
         if (frozen := features._frozen) is not None:

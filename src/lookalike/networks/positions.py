@@ -46,7 +46,8 @@ def position_vectors(network: Network, inputs: Tensor, features: FeatureMap, mid
         shares = trainable.emphasis(shares, shares.sum(dim=1))
         unplaced, parts = shares[:, 0], shares[:, 1:]
     if network.appearance is not None:
-        appearance = network.appearance.spread(middle, trainable.head(features).attention)
+        weights = trainable.head._position_weights(trainable.head(features).attention)
+        appearance = network.appearance.spread(middle, weights)
         parts, unplaced = (
             torch.cat([parts, appearance], dim=2),
             torch.cat([unplaced, torch.zeros_like(appearance[:, 0])], dim=1),

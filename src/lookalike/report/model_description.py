@@ -109,7 +109,10 @@ def _added_learners(config: Config, network: Network, cite: Cite) -> list[str]:
     """Return the sentences on the networks that were trained after the first one, or none if there were none."""
     model, sentences = network.description, []
     for learner, settings in zip(model.learners, config.learners or (None,) * len(model.learners), strict=False):
-        name, size = learner.description.architecture.name, "×".join(map(str, learner.description.views.image_size or ()))
+        name, size = (
+            learner.description.architecture.name,
+            "×".join(map(str, learner.description.views.image_size or ())),
+        )
         if learner.weight:
             backbone = f"ConvNeXt{cite('convnext')} ({name})" if "convnext" in name.lower() else name
             length = f" for up to {counted(settings.steps, 'step')}" if settings and settings.steps else ""

@@ -68,7 +68,9 @@ def _config_from_2(settings: Content) -> Content:
 
 
 def _config_from_3(settings: Content) -> Content:
-    return merge(_READING_OF_0_2, {"budget": {"patience": 0}, "learners": []}, settings)
+    has_gate = isinstance(head := settings.get("head"), dict) and head.get("name") == "gate"
+    training = {"budget": {"patience": 0}, "learners": [], "head": {"sharpness": 0.0} if has_gate else None}
+    return merge(_READING_OF_0_2, training, settings)
 
 
 def _model_from_3(description: Content) -> Content:

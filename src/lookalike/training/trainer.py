@@ -179,6 +179,7 @@ class Trainer(Loop):
 
     def _step(self, number: int, rng: np.random.Generator) -> Tensor:
         assert self._open
+        self.trainable.head._begin_step(number, self._progress(len(self.history), self._open))
         drawn = self._batches.take(number, rng)
         # Never load ahead into the next round, because the schedule may cluster the images again before it.
         if self._open.done + 1 < self._open.steps and gains_from_prefetch(self.features.runtime, self.schedule):
