@@ -218,7 +218,7 @@ def test_learners_need_a_single_trained_subspace(asked, tiny_dinov2, tiny_convne
 
 
 def test_an_unknown_setting_of_a_learner_lists_the_known_ones(tiny_dinov2):
-    with pytest.raises(LookalikeError, match="learners.0.speed. Choose from: backbone, rate"):
+    with pytest.raises(LookalikeError, match=r"learners\.0\.speed\. Choose from: backbone, rate"):
         planned({"learners": [{"backbone": "x", "speed": 1}]})
 
 
