@@ -99,7 +99,8 @@ def test_a_checkpoint_resumes_on_its_own_images_where_more_are_read_now(expected
 def test_a_finished_run_resumes_and_its_config_keeps_its_gate(expected, command):
     assert "already trained" in command("train", "-o", "auto", "--resume").err
     stored = tomllib.loads(Path("auto/config.toml").read_text())["head"]
-    assert make_request(overrides_of({}, "auto/config.toml")).head == {"settles_after": 0} | stored
+    added_since = {"settles_after": 0, "sharpness": 0, "batch_norm": False}
+    assert make_request(overrides_of({}, "auto/config.toml")).head == added_since | stored
 
 
 def test_an_old_config_trains_with_the_corrected_loss_of_diva(expected):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import network_for, planned, summary
 from PIL import Image
+from scipy.special import softmax
 
 import lookalike
 from lookalike.config import budget, effort, plan
@@ -199,10 +200,33 @@ def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds,
     assert config.budget.rounds == rounds
 
 
+def test_a_settled_gate_pools_by_the_softmax_of_its_standardised_attention(tiny_dinov2):
+    network = network_for({"views": {"image_size": 56}, "backbone": {"name": str(tiny_dinov2)}})
+    head, pixels = network.trainable.head, torch.randint(256, (2, 56, 56, 3), generator=torch.manual_seed(0))
+    head.gate[-2].weight.data *= 30
+    features = network.trainable.features(network.frozen(pixels))
+    attention, positions = (part.detach().numpy() for part in (head(features).attention.flatten(1), features.positions))
+    spread = np.sqrt(attention.var(axis=1, keepdims=True) + 1e-4)
+    shares = softmax(1.5 * (attention - attention.mean(axis=1, keepdims=True)) / spread, axis=1)
+    np.testing.assert_allclose(
+        head(features).feature.detach(), 0.5 * np.einsum("bn,bnc->bc", shares, positions), atol=1e-5
+    )
+    torch.testing.assert_close(head.spread(features).sum(dim=1), head(features).raw, atol=1e-5, rtol=0)
+    # Until the gate has settled, a training step pools by the attention itself.
+    head.train()._begin_step(0, 0.1)
+    np.testing.assert_allclose(head(features).feature.detach(), (attention[..., None] * positions).mean(1), atol=1e-5)
+
+
+def test_a_gate_is_sharpened_only_for_single_images_with_a_validation_split(tiny_dinov2):
+    data = summary(), summary(val=0), replace(summary(), largest_case=8)
+    heads = [planned({"backbone": {"name": str(tiny_dinov2)}}, kind).config.head for kind in data]
+    assert [head["sharpness"] for head in heads] == [1.5, 0, 0]
+
+
 def test_the_gate_settles_while_the_blocks_go_on_learning(table, quick, pictures, tmp_path):
     def trained(steps):
         settings = {"head.settles_after": 3, "optimiser.course": "constant", "optimiser.warm_up": 0, "budget.rounds": 1}
-        settings |= {"fall_back": False, "budget.extra_views": 0}
+        settings |= {"fall_back": False, "budget.extra_views": 0, "head.sharpness": 0}
         lookalike.train(table, tmp_path / str(steps), settings=settings, **quick | {"steps": steps})
         encoder = TorchEncoder(load_network(tmp_path / f"{steps}/model"))
         return encoder.output(encoder.frozen_features([Image.open(pictures[0]).convert("RGB")]))

@@ -25,6 +25,8 @@ _READING_OF_0_2: Content = {
     "data": {"scan_rules": "0.2"},
     "views": {"sections": 0, "sequences": [], "slide_profiles": False},
 }
+# They never stopped a training early, and never sharpened a gate.
+_TRAINING_OF_0_2: Content = {"budget": {"patience": 0}, "head": {"sharpness": 0.0}}
 _NOT_MEASURED_ON_QUERIES = ("split", "has_groups", "label_kind", "class_names", "warnings", "leaked_queries")
 _COUNTS_LEFT_OUT = ("trained_images_left_out", "near_copies_left_out")
 
@@ -69,8 +71,7 @@ def _config_from_2(settings: Content) -> Content:
 
 def _config_from_3(settings: Content) -> Content:
     has_gate = isinstance(head := settings.get("head"), dict) and head.get("name") == "gate"
-    training = {"budget": {"patience": 0}, "learners": [], "head": {"sharpness": 0.0} if has_gate else None}
-    return merge(_READING_OF_0_2, training, settings)
+    return merge(_READING_OF_0_2, _TRAINING_OF_0_2 | ({} if has_gate else {"head": None}), settings)
 
 
 def _model_from_3(description: Content) -> Content:
@@ -188,7 +189,8 @@ def _comparison_from_1(content: Content) -> Content:
 
 
 def _comparison_from_2(content: Content) -> Content:
-    return content | {"implied": merge(_READING_OF_0_2, content.get("implied", {}))} if "asked" in content else content
+    implied = merge(_READING_OF_0_2, _TRAINING_OF_0_2, content.get("implied", {}))
+    return content | {"implied": implied} if "asked" in content else content
 
 
 def _mask_metrics_from_1(metrics: Content) -> Content:
