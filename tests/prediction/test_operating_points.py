@@ -152,6 +152,9 @@ def test_the_metrics_with_equal_priors_are_those_of_predict(predictor):
         theirs = balanced_accuracy_score(labels, list(map(str, equal.predicted)))
     assert metrics["equal_priors"]["balanced_accuracy"] == pytest.approx(theirs)
     assert theirs > metrics["balanced_accuracy"] + 0.03 and metrics["equal_priors"]["accuracy"] < metrics["accuracy"]
+    specificity = np.mean([name != "c" for name, label in zip(equal.predicted, labels, strict=True) if label != "c"])
+    assert metrics["equal_priors"]["answers_per_class"]["c"]["specificity"] == pytest.approx(specificity)
+    assert metrics["equal_priors"]["imbalance"] == pytest.approx(1 / 3 / predictor.priors.min())
 
 
 @pytest.mark.parametrize("priors", ["even", "a=2", "a=0", "d=0.1", "a=0.6,b=0.6", "a=0.1,A=0.2", "a=.1,b=.1,c=.1", 3])

@@ -1,5 +1,6 @@
 """What a report says in words: how it counts the data, and the summary that the card and the terminal share."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from lookalike.metrics.predictions import answers_of, joined
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.trivial import trivial_results
 from lookalike.report.drawing import with_contents
+from lookalike.report.summary import summary_lines
 
 
 def cases_of(name, groups, many=True, tiling=None):
@@ -56,8 +58,20 @@ def test_findings_that_are_never_found_and_a_trivial_search_come_first(capsys):
     print_metrics(metrics | {"alarms": trivial_results(metrics)}, as_json=False)
     printed = capsys.readouterr().out
     assert "it finds no case of 2 of the 3 findings in the test images: b, c." in printed.splitlines()[0]
-    assert "The search does worse than a trivial rule" in printed and "would give 70.0%" in printed
+    assert "The search does worse than a trivial rule" in printed and "(No Finding) would give 70.0%" in printed
     assert [words for words in ("Accuracy", "Spectral", "Papers' mAP") if words in printed] == []
+
+
+@pytest.mark.parametrize(("prior", "is_rare"), [(0.1, True), (0.45, False)])
+def test_equal_priors_are_mentioned_only_for_rare_labels_and_with_their_cost(prior, is_rare):
+    kind, groups = Findings(), np.arange(100)
+    truth = kind.numbered(["No Finding"] * 80 + ["a"] * 20, ["a"])
+    # The 20 images with the finding and 20 others lie between the prior and 50%.
+    answers = answers_of(kind, np.where(groups < 60, 0.05, 0.48)[:, None], None, None, truth, groups)
+    metrics = replace(answers, priors=(prior,)).metrics() | {"label_kind": kind.name, "split": "test"}
+    text = " ".join(summary_lines(metrics | {"protocols": {"against_each_other": {"model": {}}}}))
+    assert ("Rare findings" in text) == is_rare
+    assert ("The mean specificity is then 75% in place of 100%" in text) == is_rare
 
 
 def test_the_contents_follow_a_section_that_is_added_later():

@@ -255,13 +255,21 @@ class Answers:
         return as_metrics(estimates) | plain
 
     def _with_equal_priors(self, priors: np.ndarray) -> Metrics:
-        """Return the accuracies and sensitivities of the predictions that `predict --priors equal` makes."""
+        """Return the accuracies and each class's rates for the predictions that `predict --priors equal` makes.
+
+        `imbalance` is the factor by which equal priors raise the prior of the rarest class.
+        """
         probabilities = self.kind.probabilities(self.kind.logits(self.probabilities) - self.kind.logits(priors))
         predicted = np.where(self.predicted == NO_ANSWER, NO_ANSWER, probabilities.argmax(axis=1))
         equal = replace(self, probabilities=probabilities, predicted=predicted)
         overall = {name: value for name, value in equal.headlines().items() if name.endswith("accuracy")}
-        by_class = {self.names[label]: as_metrics({"sensitivity": of}) for label, of in equal.sensitivities().items()}
-        return as_metrics(overall) | {"answers_per_class": by_class}
+        by_class = {}
+        for label in range(len(priors)):
+            if "sensitivity" in (of_class := rates(equal.said(label), *self.sides(label), self.groups)):
+                kept = {name: of_class[name] for name in ("sensitivity", "specificity") if name in of_class}
+                by_class[self.names[label]] = as_metrics(kept)
+        imbalance = float(np.max(self.kind.probabilities(np.zeros((1, len(priors)))) / priors.clip(1e-9)))
+        return as_metrics(overall) | {"answers_per_class": by_class, "imbalance": imbalance}
 
     def _at_operating_point(self, decisions: Decisions) -> Metrics:
         metrics = decisions.point.metrics(decisions.called, self.true_classes, self.groups, self.names)

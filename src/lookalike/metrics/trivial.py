@@ -115,10 +115,14 @@ def _trivial_search(metrics: Metrics) -> list[str]:
     if useless or commonest is None or model["recall_at_1"] > commonest + _ROUNDING:
         return useless
     nouns, verdict = nouns_of(metrics), "worse" if model["recall_at_1"] < commonest - _ROUNDING else "no better"
+    named = ""
+    if main_protocol(metrics) == "against_each_other" and (per_class := model.get("per_class")):
+        label = max(per_class, key=lambda label: per_class[label]["queries"])
+        named = f" ({metrics.get('class_names', {}).get(label, label)})"
     return [
         f"The search does {verdict} than a trivial rule. The most similar {nouns.case} shares a label with the query "
         f"for {model['recall_at_1']:.1%} of the queries (R@1), whereas always returning {nouns.a_case} with the "
-        f"commonest label would give {commonest:.1%}. {merit}"
+        f"commonest label{named} would give {commonest:.1%}. {merit}"
     ]
 
 

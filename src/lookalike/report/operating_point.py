@@ -1,12 +1,22 @@
 """The tables and sentences about a model's operating point, its predictions with equal priors, and a recalibration."""
 
+from statistics import mean
 from typing import Any
 
 from lookalike.data.nouns import nouns_of
 from lookalike.errors import counted, some_of
 from lookalike.metrics.operating_points import DECIDING_SIDE
 from lookalike.metrics.trivial import kind_of
-from lookalike.report.tables import METRIC_NAMES, SPLIT_NAMES, Cell, TextTable, class_name, metric_cell, shown_metrics
+from lookalike.report.tables import (
+    METRIC_NAMES,
+    SPLIT_NAMES,
+    Cell,
+    TextTable,
+    class_name,
+    metric_cell,
+    percent,
+    shown_metrics,
+)
 
 RATE_NAMES = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PPV", "npv": "NPV"}
 _MOST_NAMED, _MOST_CLASSES = 5, 25
@@ -106,14 +116,33 @@ def operating_point_tables(metrics: dict[str, Any]) -> dict[str, TextTable]:
     }
 
 
+def mean_rates(metrics: dict[str, Any]) -> dict[str, list[float]]:
+    """Return the mean sensitivity and specificity, each with the usual and with equal priors.
+
+    The result is empty for classes, whose accuracy and balanced accuracy already show the cost and the gain.
+    """
+    if "equal_priors" not in metrics or kind_of(metrics).mean_sensitivity:
+        return {}
+    usual, equal = metrics["answers_per_class"], metrics["equal_priors"]["answers_per_class"]
+    return {
+        name: [mean(system[label][name] for label in labels) for system in (usual, equal)]
+        for name in ("sensitivity", "specificity")
+        if (labels := [label for label in equal if name in equal[label]])
+    }
+
+
 def equal_priors_table(metrics: dict[str, Any]) -> TextTable:
-    """Return the accuracies and sensitivities of the usual predictions, beside those with equal priors."""
+    """Return the accuracies and rates of the usual predictions, beside those with equal priors."""
     systems, kind = (metrics, metrics["equal_priors"]), kind_of(metrics)
     names = shown_metrics(("accuracy", "balanced_accuracy"), metrics)
     rows = [
         [Cell(METRIC_NAMES[name]), *(metric_cell(system, name) for system in systems)]
         for name in names
         if name in systems[1]
+    ]
+    rows += [
+        [Cell(f"{RATE_NAMES[name]}, mean over the {kind.name}"), *(Cell(percent(value)) for value in values)]
+        for name, values in mean_rates(metrics).items()
     ]
     if len(labels := metrics["equal_priors"]["answers_per_class"]) <= _MOST_CLASSES:
         rows += [
@@ -122,9 +151,9 @@ def equal_priors_table(metrics: dict[str, Any]) -> TextTable:
             for label in labels
         ]
     note = (
-        f"A prior is how common the model takes a {kind.wording.noun} to be. The usual priors favour the common "
-        f"{kind.name}. Equal priors, which `lookalike predict --priors equal` uses, remove that advantage. They find "
-        f"more of the rare {kind.name}, at the cost of more false alarms."
+        f"A prior is how common the model takes a {kind.wording.noun} to be before it has seen the "
+        f"{nouns_of(metrics).case}. The usual priors are the frequencies in these data. Equal priors ignore those "
+        f"frequencies, so the model names any rare {kind.name} more often, at the cost of more false alarms."
     )
     return TextTable("The effect of equal priors", ["%", "Usual priors", "Equal priors"], rows, [note])
 

@@ -199,9 +199,9 @@ def subgroup_remarks(metrics: dict[str, Any]) -> list[str]:
                 remarks.append(f"Where {title} is {name}, {sentences[0][0].lower()}{' '.join(sentences)[1:]}")
         if column["intervals"].get("auroc_within_class", [0])[0] > 0.5:
             remarks.append(
-                f"The model's features reveal {title}: among {nouns.cases} of one {noun}, they predict it with an "
-                f"AUROC of {column['auroc_within_class']:.1%}, where guessing would give 50%. So {title} could "
-                "influence the model's results, although this does not show that it does."
+                f"The model's features hold information on {title}. Even among {nouns.cases} of the same {noun}, they "
+                f"predict {title} with an AUROC of {column['auroc_within_class']:.1%}, where guessing would give 50%. "
+                f"So {title} could influence the model's results, although this does not show that it does."
             )
     return remarks
 
@@ -272,10 +272,10 @@ def _tables_of_column(metrics: dict[str, Any], title: str, column: dict[str, Any
         f"▲ and ▼ mark a significant difference from all other {nouns.cases}, corrected for this column's "
         f"{column['comparisons']:,} comparisons. A subgroup with more of the hard labels scores lower for that reason "
         "alone, so a difference is marked only if it remains when both sides have the same mix of labels.",
-        f"Among {nouns.cases} of one {noun}, logistic regression on the model's features predicts {title} with an "
-        f"AUROC of {told.value}% ({told.detail}). Guessing scores 50%."
+        f"Among {nouns.cases} of the same {noun}, logistic regression on the model's features predicts {title} with "
+        f"an AUROC of {told.value}% ({told.detail}). Guessing scores 50%."
         if told.detail
-        else f"There are too few {nouns.cases} to say whether the model's features reveal {title}.",
+        else f"There are too few {nouns.cases} to say whether the model's features hold information on {title}.",
     ]
     notes += [f"R@1 is for the search of the training {nouns.cases}."] * (column["protocol"] == "against_training")
     in_percent = set(names).isdisjoint(IN_OWN_UNIT)

@@ -8,12 +8,14 @@ from markupsafe import Markup
 from lookalike.data.nouns import nouns_of
 from lookalike.metrics.trivial import kind_of, main_protocol
 from lookalike.report.drawing import render
-from lookalike.report.operating_point import basis_of, positive_name, threshold_text
+from lookalike.report.operating_point import basis_of, mean_rates, positive_name, threshold_text
 from lookalike.report.prediction_tables import mistakes
 from lookalike.report.tables import SPLIT_NAMES, class_name
 from lookalike.storage.run_folder import RunFolder
 
 _MOST_WEAK_CLASSES = 7
+# The summary mentions equal priors only if some class is this much rarer than they assume, and they gain this much.
+_LEAST_IMBALANCE, _LEAST_GAIN = 1.5, 0.01
 
 
 def shown_name(run: RunFolder) -> str:
@@ -28,8 +30,12 @@ def summary_values(metrics: dict[str, Any]) -> dict[str, Any]:
     missed = sorted(
         (entry for entry in present if entry[1]["sensitivity"] < 1), key=lambda entry: entry[1]["sensitivity"]
     )
+    equal = metrics.get("equal_priors", {})
     return {
         "metrics": metrics,
+        "has_rare_classes": equal.get("imbalance", 1) >= _LEAST_IMBALANCE
+        and equal.get("balanced_accuracy", 0) - metrics.get("balanced_accuracy", 0) >= _LEAST_GAIN,
+        "mean_rates": mean_rates(metrics),
         "kind": kind_of(metrics),
         "nouns": nouns_of(metrics),
         "split": SPLIT_NAMES[metrics["split"]],

@@ -26,13 +26,13 @@ TERMS = {
     "class, and its differential holds every class.",
     "sensitivity": "Sensitivity: the share of a class's images that were predicted as that class.",
     "specificity": "Specificity: the share of all other images that were not predicted as that class.",
-    "positive_predictive_value": "PPV (positive predictive value): the share of the images predicted as a class that "
-    "truly have that class. A dash means that the class was never predicted.",
-    "negative_predictive_value": "NPV (negative predictive value): the share of the images not predicted as a class "
-    "that truly lack that class. PPV and NPV hold only where the classes are as common as in these data.",
-    "class_auroc": "AUROC: how often an image of the class gets a higher probability for that class than an image "
-    "of another class does.",
-    "coverage": "In the differential: the share of a class's images for which that class was not ruled out.",
+    "positive_predictive_value": "PPV (positive predictive value): how often the model is right when it predicts the "
+    "{label}. A dash means that the {label} was never predicted.",
+    "negative_predictive_value": "NPV (negative predictive value): how often an image truly lacks the {label} when the "
+    "model does not predict it. PPV and NPV hold only where the {label} is as common as in these data.",
+    "class_auroc": "AUROC: how often an image with the {label} gets a higher probability for that {label} than an "
+    "image without it does.",
+    "coverage": "In the differential: the share of the images with the {label} for which it was not ruled out.",
     "kappa": "Quadratic kappa: how well the expected grade, rounded, agrees with the true one. A miss by two grades "
     "counts four times as much as a miss by one grade. Guessing scores 0%.",
     "mean_error": "Mean error: by how many grades the prediction is off, on average.",
@@ -166,8 +166,9 @@ def heading_of(name: str) -> str:
 def explained(names: Iterable[str], metrics: dict[str, Any]) -> list[str]:
     """Return the definition of each named metric, worded for the kind of label that `metrics` was computed on."""
     terms = TERMS | {name: text.format(usual=TERMS.get(name)) for name, text in kind_of(metrics).wording.terms.items()}
-    nouns = nouns_of(metrics)
-    return [nouns.reword(terms[name]).replace("{group}", nouns.group) for name in names if name in terms]
+    nouns, label = nouns_of(metrics), kind_of(metrics).wording.noun
+    texts = (nouns.reword(terms[name]) for name in names if name in terms)
+    return [text.replace("{group}", nouns.group).replace("{label}", label) for text in texts]
 
 
 def shown_metrics(names: Iterable[str], metrics: dict[str, Any]) -> list[str]:
@@ -204,7 +205,9 @@ def protocol_tables(metrics: dict[str, Any], left_out: Collection[str] = ()) -> 
     }
     tables: list[TextTable] = []
     for protocol, systems in metrics.get("protocols", {"against_each_other": {"model": metrics}}).items():
-        systems = {name: scores for name, scores in systems.items() if name not in left_out}
+        # The model on a sample of the gallery stands beside the untrained backbone, which searched the same sample.
+        order = sorted(systems, key=lambda name: not name.startswith("model"))
+        systems = {name: systems[name] for name in order if name not in left_out}
         names = [name for name in METRIC_NAMES if name in systems["model"] and name not in left_out]
         rows = [
             [Cell(METRIC_NAMES[name]), *(metric_cell(scores, name) for scores in systems.values())] for name in names

@@ -44,7 +44,7 @@ class Classes(LabelKind):
         match="the same class",
         unknown_classes="The model never learned these classes, so their images count only in the share of "
         "unfamiliar images.",
-        unrelated_case=" So two images with one predicted class score about {:.2f} even if they look different.",
+        unrelated_case=" So two images with the same likeliest class score about {:.2f} even if they look different.",
     )
 
     @classmethod
