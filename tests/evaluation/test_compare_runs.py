@@ -108,4 +108,5 @@ def test_two_erratic_seeds_are_too_few_to_tell():
     result |= {"folds": None, "split": "test", "baseline": "steady", "with_leaks": None}
     conclusion = comparison_conclusion(result)
     assert conclusion.startswith("No method is shown to be the best") and "too few seeds to tell" in conclusion
+    assert "Balanced R@1 is how often" in conclusion
     assert comparison_tables(result)[1].rows[0][1].detail == "too few seeds to tell"

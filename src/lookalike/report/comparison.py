@@ -125,6 +125,7 @@ def write_comparison(result: dict[str, Any], out: Path) -> None:
         }
     page = render(
         "comparison.html",
+        run_name="" if result.get("hides_names", True) else out.absolute().name,
         alarms=result["alarms"],
         conclusion=conclusion,
         described=described_rows(result),

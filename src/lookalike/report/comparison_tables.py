@@ -83,7 +83,10 @@ def _ranking(result: dict[str, Any], title: str) -> TextTable:
         "": [row["name"] for row in rows],
         "Rank": [f"{row['rank']}{'*' * row['tied_with_best']}" for row in rows],
     } | {heading_of(name): [_mean_and_deviation(name, row["values"][name]) for row in rows] for name in names}
-    rank = f"Rank is by {METRIC_TITLES[names[0]]}. A star marks the best row, and each row that cannot be told from it."
+    rank = (
+        f"Rank is by {METRIC_TITLES[names[0]]}. A star marks the best row, and each row that is not significantly "
+        "worse."
+    )
     return _table_of(title, columns, [rank, *explained(names, result)])
 
 
@@ -95,7 +98,12 @@ def _details(result: dict[str, Any]) -> TextTable:
     for key, (heading, form) in _COSTS.items():
         columns[heading] = [format(mean(row["values"][key]), form) if key in row["values"] else "–" for row in rows]
     columns |= {heading_of(name): [_mean_and_deviation(name, row["values"][name]) for row in rows] for name in names}
-    notes = ["The training time includes validation, but not filling the caches.", *explained(names, result)]
+    notes = [
+        "Subspaces: the number of trained parts of the model that each measure similarity in their own way.",
+        "The training time includes validation. It excludes reading the images and computing the features of the "
+        "layers that are not trained, which all rows share.",
+        *explained(names, result),
+    ]
     ((dimensions, count),) = Counter(row["dimensions"] for row in rows if row["seeds"]).most_common(1) or [(0, 0)]
     if count > 1:
         columns["Spectral decay"] = [
@@ -117,8 +125,8 @@ def _differences(result: dict[str, Any], baseline: str, which: str) -> list[Text
     ]
     notes = [
         f"Each cell is the row's result minus that of “{baseline}”, in percentage points where the metric is a "
-        f"percentage. The intervals in brackets hold together with 95% confidence. “Within noise” means that the "
-        "interval includes 0, and not that the two are equal."
+        "percentage. The brackets hold 95% confidence intervals, widened for the number of cells in this table. "
+        "“Within noise” means that the interval includes 0, and not that the two are equal."
     ]
     header = ["", *(METRIC_NAMES[name] for name in judged)]
     return [TextTable(f"Differences from {baseline}{which}", header, rows, notes)] if rows else []
@@ -138,8 +146,8 @@ def _pair(result: dict[str, Any], row: Row) -> TextTable:
     ]
     notes = [
         "Differences of percentages are in points. The 95% interval is for a metric that you chose beforehand. The "
-        "corrected intervals hold together with 95% confidence, and give the verdict. “Within noise” means that the "
-        "corrected interval includes 0, and not that the two models are equal."
+        "corrected intervals are widened for the number of comparisons, and give the verdict. “Within noise” means "
+        "that the corrected interval includes 0, and not that the two models are equal."
     ]
     header = ["", "Difference", "95% interval", "Corrected interval", "Verdict"]
     return TextTable(f"“{row['name']}” minus “{result['baseline']}”", header, lines, notes)

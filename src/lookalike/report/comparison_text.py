@@ -6,14 +6,14 @@ from typing import Any
 from lookalike.config.options import UNTRAINED
 from lookalike.data.nouns import nouns_of
 from lookalike.errors import counted, in_words
-from lookalike.metrics.trivial import METRIC_TITLES
+from lookalike.metrics.trivial import METRIC_TITLES, kind_of
 from lookalike.report.comparison_tables import Row, ranked
 from lookalike.report.tables import NO_GROUPS, SPLIT_NAMES, SYNTHETIC, metric_text
 
 _METHODS = {
-    "auto": "lookalike's default method, which learns to predict the labels and to place like labels close together",
+    "auto": "lookalike's default method, which learns both to predict the labels and to find cases with the same label",
     "single": "metric learning with one embedding: images with the same label are pulled together, and others apart",
-    "classifier": "an ordinary classifier, whose last features serve as the embedding",
+    "classifier": "an ordinary classifier, whose last features are also used to search",
     "dcml": "metric learning with a fixed number of subspaces, each trained on its own cluster of the images",
     "dsl": "metric learning that adds a subspace whenever validation stalls",
     "adsl": "metric learning that attends to part of the image, and adds a subspace whenever validation stalls",
@@ -21,6 +21,17 @@ _METHODS = {
     "diva": "metric learning with further tasks, which keep features that the labels do not require",
     UNTRAINED: "the pretrained backbone without any training on these labels, which shows what training adds",
 }
+# What the metrics measure whose titles a clinician may not know. The conclusion explains those that it names.
+_MEANINGS = {
+    "balanced_recall_at_1": "Balanced R@1 is how often the most similar image has the right class, with every class "
+    "counted equally.",
+    "recall_at_1": "R@1 is how often the most similar image has the right class.",
+    "ndcg_at_10": "The score nDCG@10 says how well the labels of the ten most similar images match.",
+    "nmi": "NMI says how well clusters of similar images agree with the classes.",
+    "balanced_accuracy": "Balanced accuracy is how often the predicted class is right, with every class counted "
+    "equally.",
+}
+_SET_NAMES = {"train": "training", "val": "validation"}
 _MOST_ROWS_IN_WORDS = 3
 
 
@@ -35,7 +46,7 @@ def comparison_conclusion(result: dict[str, Any]) -> str:
     figures = f"{value}, against {next_value} for “{others[0]['name']}”"
     if not tied and not _has_one_seed(result, best):
         opening = f"“{best['name']}” is the best {noun} by {title}: {figures}. That lead is larger than noise."
-        return " ".join([opening, *_against_baseline(result)])
+        return " ".join([opening, *_against_baseline(result), *_meanings(result)])
     sentences = [f"No {noun} is shown to be the best. “{best['name']}” has the best {title}: {figures}."]
     if not tied:
         sentences.append(
@@ -47,30 +58,43 @@ def comparison_conclusion(result: dict[str, Any]) -> str:
         sentences.append(
             f"There are too few {reason} to tell it from {names}."
             if reason
-            else f"Its difference from {names} could be noise."
+            else f"Its lead over {names} could be due to chance."
         )
     if tied and (beaten := [f"“{row['name']}”" for row in others if not row["tied_with_best"]]):
         sentences.append(f"Its lead over {in_words(beaten)} is larger than noise.")
-    return " ".join([*sentences, *_against_baseline(result)])
+    return " ".join([*sentences, *_against_baseline(result), *_meanings(result)])
+
+
+def _clear_differences(result: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """Return by row the verdicts "better" and "worse" against the baseline, in all metrics but the one that ranks."""
+    rows = ranked(result["rows"]) if len(result["rows"]) <= _MOST_ROWS_IN_WORDS else []
+    return {
+        row["name"]: {
+            name: verdict
+            for name in result["judged"][1:]
+            if (verdict := row["differences"][name]["corrected_verdict"]) in ("better", "worse")
+        }
+        for row in rows
+        if row["differences"]
+    }
 
 
 def _against_baseline(result: dict[str, Any]) -> list[str]:
-    """Return a sentence for each row that differs from the baseline in a metric other than the one that ranks."""
     sentences = []
-    for row in ranked(result["rows"]) if len(result["rows"]) <= _MOST_ROWS_IN_WORDS else ():
-        verdicts = {
-            METRIC_TITLES[name]: row["differences"][name]["corrected_verdict"]
-            for name in result["judged"][1:]
-            if row["differences"]
-        }
+    for row, verdicts in _clear_differences(result).items():
         parts = [
             f"{verdict} in {in_words(titles)}"
             for verdict in ("better", "worse")
-            if (titles := [title for title in verdicts if verdicts[title] == verdict])
+            if (titles := [METRIC_TITLES[name] for name in verdicts if verdicts[name] == verdict])
         ]
         if parts:
-            sentences.append(f"Compared with “{result['baseline']}”, “{row['name']}” is {', and '.join(parts)}.")
+            sentences.append(f"Compared with “{result['baseline']}”, “{row}” is {', and '.join(parts)}.")
     return sentences
+
+
+def _meanings(result: dict[str, Any]) -> list[str]:
+    named = {result["judged"][0], *(name for verdicts in _clear_differences(result).values() for name in verdicts)}
+    return [nouns_of(result).reword(_MEANINGS[name]) for name in result["judged"] if name in named & _MEANINGS.keys()]
 
 
 def described_rows(result: dict[str, Any]) -> dict[str, str]:
@@ -102,18 +126,42 @@ def comparison_methods(result: dict[str, Any]) -> str:
         seeds = max(len(set(row["seeds"])) for row in result["rows"])
         folds = f", in each of {result['folds']} cross-validation folds" if result["folds"] else ""
         sentences = [
-            f"Each method was trained for {result['steps']:,} steps from the backbone {result['backbone']}, with "
-            f"{counted(seeds, 'random seed')}{folds}, and scored on the same {cases}.",
+            *_data_sentences(result),
+            f"Each method started from a pretrained network, the backbone {result['backbone']}. It was "
+            f"trained for {result['steps']:,} steps with {counted(seeds, 'random seed')}{folds}, and scored on the "
+            f"same {cases}.",
             f"The interval of each difference comes from a paired bootstrap with 1,000 resamples of {unit}"
             + (f", and from the variation between the {'folds' if folds else 'seeds'}." if folds or seeds > 1 else "."),
         ]
+    *of_training, of_intervals = sentences
+    without = f"those of its own {nouns.group}" if result["has_groups"] else "its duplicates"
     return " ".join(
         [
-            *sentences,
-            f"To score the search, each {nouns.case} searched the others, without those of its own {nouns.group}.",
-            f"The verdicts are Bonferroni-corrected for {counted(result['comparisons'], 'comparison')}.",
+            *of_training,
+            f"To score the search, each of these {nouns.cases} in turn was a query, for which the others were ranked "
+            f"by similarity, leaving out {without}.",
+            *_prediction_sentences(result),
+            of_intervals,
+            f"The intervals are widened by Bonferroni's correction for {counted(result['comparisons'], 'comparison')}.",
         ]
     )
+
+
+def _data_sentences(result: dict[str, Any]) -> list[str]:
+    nouns, kind = nouns_of(result), kind_of(result)
+    sets = [f"a {_SET_NAMES[split]} set of {nouns.count(counts)}" for split, counts in result["counts"].items()]
+    labels = f"The labels were {counted(result['class_count'], kind.wording.noun, kind.class_noun)}."
+    return [labels] * kind.predicts_classes + ([f"The methods shared {', and '.join(sets)}."] if sets else [])
+
+
+def _prediction_sentences(result: dict[str, Any]) -> list[str]:
+    if {"auroc", "mean_error"}.isdisjoint(result["judged"]):
+        return []
+    regression = "logistic" if kind_of(result).predicts_classes else "ridge"
+    return [
+        f"Each row's predictions come from a {regression} regression that was fitted to its features of the training "
+        f"{nouns_of(result).cases}, so even a network without training has predictions."
+    ]
 
 
 def comparison_warnings(result: dict[str, Any]) -> list[str]:
@@ -152,8 +200,8 @@ def comparison_remarks(result: dict[str, Any]) -> list[str]:
         )
     elif result["split"] == "test":
         remarks.append(
-            "To choose among these methods, run the comparison with --on val. A test score is optimistic if it was "
-            "used to pick the best method."
+            "A test score is optimistic if it was used to pick the best method. To choose among these methods, score "
+            "the validation set instead, with the option --on val."
         )
     return remarks
 

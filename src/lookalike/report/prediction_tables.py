@@ -227,7 +227,7 @@ def _sentences_on_gaps(metrics: dict[str, Any], gaps: dict[str, Any]) -> list[st
             f"The model does worse than on {others}, even after allowing for the mix of labels: {listing(worse)}."
         )
     elif lower:
-        name, gap = next(iter(lower.items()))
+        (name, gap), *further = lower.items()
         sentences.append(
             f"The {name} is {gap['verdict']} than on {others} ({figures(gap)}), but a "
             "different mix of labels may explain that."
@@ -235,6 +235,8 @@ def _sentences_on_gaps(metrics: dict[str, Any], gaps: dict[str, Any]) -> list[st
         if same_mix := gap.get("same_mix"):
             score = metric_text(gap["key"], same_mix["against"], "%")
             sentences.append(f"With this subgroup's mix, {others} would score {score}.")
+        if further:
+            sentences.append(f"The mix may also explain the gap in {listing(dict(further))}.")
     if (bias := gaps.get("mean_signed_error", {})).get("mix_may_explain") is False:
         sentences.append(
             f"The predictions run {bias['verdict']} than for {others} with like true values: the bias is "

@@ -6,6 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from lookalike.data.nouns import nouns_of
+from lookalike.metrics.operating_points import DECIDING_SIDE
 from lookalike.metrics.trivial import kind_of, main_protocol
 from lookalike.report.drawing import render
 from lookalike.report.operating_point import basis_of, mean_rates, positive_name, threshold_text
@@ -42,7 +43,12 @@ def summary_values(metrics: dict[str, Any]) -> dict[str, Any]:
         "is_other": metrics["split"] == "other",
         "protocol": main_protocol(metrics),
         "operating_point": (point := metrics.get("operating_point"))
-        and {"name": positive_name(metrics), "threshold": threshold_text(point), "basis": basis_of(metrics)},
+        and {
+            "name": positive_name(metrics),
+            "threshold": threshold_text(point),
+            "basis": basis_of(metrics),
+            "side": DECIDING_SIDE[next(iter(point["chosen_for"]))],
+        },
         "present": present,
         "weakest": [(name, scores, mistakes(metrics, scores)) for name, scores in missed[:_MOST_WEAK_CLASSES]],
         "ranked": sorted((entry for entry in per_class if "auroc" in entry[1]), key=lambda entry: entry[1]["auroc"]),

@@ -42,18 +42,20 @@ TERMS = {
     "interval_coverage": "Each prediction has an interval that is meant to hold the true value for 90% of the images.",
     "ndcg_at_10": "nDCG@10 (normalised discounted cumulative gain): how well the labels of the ten nearest images "
     "match the query's. The best possible ten score 100%, and nearer images count more.",
-    "recall_at_1": "R@1, R@2, R@4, R@10 (recall): how often at least one of the nearest 1, 2, 4 or 10 images has the "
-    "query's class.",
+    "recall_at_1": "R@1 (recall): how often the nearest image has the query's class.",
+    "recall_at_2": "R@2, R@4 and R@10: like R@1, but it is enough that one of the nearest 2, 4 or 10 images is right.",
     "balanced_recall_at_1": "Balanced R@1: the mean of each class's R@1, so that a rare class counts as much as a "
     "common one.",
     "map_at_r": "MAP@R (mean average precision): how completely the images of the query's class fill the top of the "
     "ranking. It is 100% if they all come before any other image.",
-    "paper_map": "Papers' mAP: a variant of MAP@R that some publications on metric learning report. It counts the "
-    "query as a member of its class, so it cannot quite reach 100%.",
+    "paper_map": "Papers' mAP: a variant of MAP@R that some publications on image retrieval report. It is given only "
+    "for comparison with them.",
     "same_group_recall_at_1": "Own group first: how often the nearest image comes from the query's own {group} when "
     "that is allowed, among the queries whose {group} has another image. It shows whether neighbours look alike.",
-    "nmi": "NMI (normalised mutual information) and F1: how well clusters of similar images, found without the labels, "
-    "agree with the classes. Both are 100% if each cluster is exactly one class.",
+    "nmi": "NMI (normalised mutual information): how well clusters of similar images, found without the labels, "
+    "agree with the classes. It is 100% if each cluster is exactly one class.",
+    "f1": "F1: another score of those clusters. It is high if two images share a cluster when they share a class, and "
+    "only then.",
     "untrained": "Untrained backbone: the network as it was before it was trained on these data.",
     "commonest_class": "Always the commonest class: a trivial rule that ignores the query, and returns only images "
     "with the commonest label.",

@@ -147,8 +147,9 @@ class Cell:
         forks = "forkserver" in multiprocessing.get_all_start_methods()
         context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
         if forks:
-            # Without preloading, each cell would spend a second or two importing scikit-learn.
-            context.set_forkserver_preload([__name__, train.__module__, "sklearn.cluster"])
+            # Without preloading, each cell would spend a second or two importing scikit-learn. The module of `train`
+            # is not preloaded, because it imports LanceDB, which warns in every process that is forked afterwards.
+            context.set_forkserver_preload([__name__, "lookalike.training.job", "sklearn.cluster"])
         receiver, sender = context.Pipe(duplex=False)
         process = context.Process(
             target=self._in_own_process, args=(train, dataset, cache, plugins, held_tables(), sender)

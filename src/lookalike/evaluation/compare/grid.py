@@ -14,7 +14,7 @@ from lookalike.config.request import layered, make_request
 from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.leaks import leak_warning, leaked_queries
-from lookalike.data.nouns import Nouns
+from lookalike.data.nouns import Nouns, counts_of
 from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.compare.cells import Cell, Train, outcome_of
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, hide_cells, refuse_if_all_failed
@@ -109,6 +109,9 @@ def compare_variants(
             "folds": grid.folds,
             "has_groups": setup.dataset.has_groups,
             "nouns": asdict(Nouns.of(data.cases, setup.plan.config.data.case_kind.by, data.grouped_by)),
+            "counts": _counts(data, bool(grid.folds)),
+            "class_count": len(data.classes()),
+            "hides_names": setup.hides_names,
             "synthetic": setup.plan.config.data.synthetic,
             "backbone": ", ".join(backbones),
             "steps": setup.overrides["budget"]["steps"],
@@ -126,6 +129,12 @@ def compare_variants(
             hide_cells(out.glob("cells/*-seed*"))
         yield result
     refuse_if_all_failed(list(work.values()), failures)
+
+
+def _counts(dataset: Dataset, in_folds: bool) -> dict[str, dict[str, int]]:
+    """Count the cases and groups that the rows trained and validated on. Folds have no such fixed sets."""
+    sets = {} if in_folds else {split: dataset.rows(split) for split in ("train", "val")}
+    return {split: counts_of([dataset.cases[row] for row in rows]) for split, rows in sets.items() if len(rows)}
 
 
 def _check_rows(variants: list[Variant], untrained: list[str], baseline: str, overrides: Table) -> None:
