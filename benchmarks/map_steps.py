@@ -12,8 +12,8 @@ from pathlib import Path
 from lookalike.config.segmenter import SegmentSettings
 from lookalike.segment.job import prepare
 from lookalike.segment.maps import AttentionMaps
-from lookalike.segment.proxies import TrueMasks, dice_curve
-from lookalike.segment.segmenter import open_segmenter
+from lookalike.segment.proxies import dice_curve
+from lookalike.segment.segmenter import EVIDENCE, open_segmenter
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
@@ -31,12 +31,11 @@ def main():
     arguments = parser.parse_args()
     setup = prepare(arguments.run, SegmentSettings(encoder="none"), arguments.masks, Cache(), None)
     trainer = setup.trainer
-    pairs = [pair for pair in zip(trainer.true_masks.rows, trainer.true_masks.truths, strict=True) if pair[1].any()]
-    true_masks = TrueMasks(*map(list, zip(*pairs, strict=True)))
+    true_masks = trainer.true_masks.at(place for place, truth in enumerate(trainer.true_masks.truths) if truth.any())
     sources = {name: AttentionMaps(setup.network, settings, trainer.runtime) for name, settings in STEPS.items()}
-    if (evidence := open_segmenter(arguments.run, None).evidence) is not None:
+    if (evidence := open_segmenter(arguments.run, None).map_weights.get(EVIDENCE)) is not None:
         sources["with the background class"] = AttentionMaps(setup.network, STEPS["spread"], trainer.runtime, evidence)
-    print(f"{len(pairs)} validation images with an object")
+    print(f"{len(true_masks)} validation images with an object")
     for name, source in sources.items():
         print(f"{name}: {100 * dice_curve(source, true_masks, trainer.images, trainer.labels).max():.1f}")
 

@@ -19,6 +19,8 @@ from lookalike.data.synthetic import generate
 from lookalike.inference.graph import RECORD_FILE
 from lookalike.networks.opening import graph_in
 from lookalike.segment.maps import AttentionMaps
+from lookalike.segment.sam import Sam
+from lookalike.segment.simple import otsu
 from lookalike.segment.unet import stretched
 from lookalike.training import trainer
 
@@ -120,6 +122,24 @@ def segmented_run(finished_run, masks, tmp_path_factory):
         patch.setattr(AttentionMaps, "__call__", darkness)
         lookalike.load(run).segment.train(masks, steps=60, encoder="none", settings={"width": 4, "rate": 0.02})
     return run
+
+
+@pytest.fixture
+def stand_in_for_sam(monkeypatch):
+    """SAM is a download. This marks the darker part of a box, and a small square at each click."""
+
+    def outline(self, grey, prompt):
+        left, top, right, bottom = (round(128 * edge) for edge in prompt.box or (0, 0, 0, 0))
+        logits, inside = np.full((128, 128), -8.0), grey[top:bottom, left:right]
+        if inside.size:
+            logits[top:bottom, left:right] = np.where(inside <= otsu(inside), 8, -8)
+        for x, y, is_inside in prompt.clicks:
+            logits[round(128 * y) - 4 :, round(128 * x) - 4 :][:8, :8] = 8 if is_inside else -8
+        return logits
+
+    monkeypatch.setattr(Sam, "__init__", lambda self, device: None)
+    monkeypatch.setattr(Sam, "embed", lambda self, image: np.asarray(image.convert("L").resize((128, 128))))
+    monkeypatch.setattr(Sam, "outline", outline)
 
 
 @pytest.fixture

@@ -31,6 +31,12 @@ def write_series(folder, values, names=None, heights=None, uid="1.2.3", **tags):
     ]
 
 
+def write_series_for_segments(folder, values, heights=None):
+    """Write a CT series with the further tags that a DICOM segmentation refers to."""
+    tags = {"StudyInstanceUID": "1.2.4", "FrameOfReferenceUID": "1.2.5", "SliceThickness": SPACING[2], "Modality": "CT"}
+    return write_series(folder, values, heights=heights, **tags)
+
+
 def as_nifti(values, codes="LPS"):
     image = nibabel.Nifti1Image(values.T, np.diag([-SPACING[0], -SPACING[1], SPACING[2], 1]))
     turn = nibabel.orientations.ornt_transform(*map(nibabel.orientations.axcodes2ornt, ("LPS", codes)))

@@ -204,11 +204,6 @@ def test_a_volumes_mask_has_its_geometry(segmented_run, pictures, codes, tmp_pat
     np.testing.assert_array_equal(255 * of_series.get_fdata().T, of_files)
 
 
-def test_a_segmenter_is_not_trained_on_cases(model):
-    with pytest.raises(LookalikeError, match="with --case none"):
-        model.segment.train()
-
-
 def write_slide(path, seed, microns=0.5, colour=(200, 110, 170)):
     """Tissue fills 64 × 64 µm, from (32, 32). The file also has a label, which is all green."""
     tissue = np.array(scene(seed, (128, 128))) / 2 + np.array(colour) - 64

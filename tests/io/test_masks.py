@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFilter
 from sklearn.metrics import f1_score, jaccard_score
 
-from lookalike.io.masks import Masks, UnusableMask, read_mask
+from lookalike.io.mask_folders import Masks
+from lookalike.io.masks import UnusableMask, read_mask
 from lookalike.metrics.overlap import THRESHOLDS, dice, dice_by_threshold, overlap_metrics
 from lookalike.segment.simple import best_rules, otsu
 
@@ -77,21 +78,21 @@ def test_a_mask_is_found_by_its_name(name, tmp_path):
     save(tmp_path / "masks" / name)
     save(tmp_path / "masks/a 11_mask.png", 255 - GREY)
     for folder in (tmp_path / "masks", tmp_path):
-        assert (Masks(folder, [image]).read(image, (60, 40)) == SHAPE).all()
+        assert (Masks(folder, [image]).read(image, (60, 40)).union() == SHAPE).all()
 
 
 def test_several_masks_are_joined_and_the_image_beside_them_is_none(tmp_path):
     image = save(tmp_path / "a.png", 255 + 0 * GREY)
     save(tmp_path / "a_mask.png")
     save(tmp_path / "a_mask_1.png", GREY[::-1])
-    assert (Masks(tmp_path, [image]).read(image, (60, 40)) == SHAPE | SHAPE[::-1]).all()
+    assert (Masks(tmp_path, [image]).read(image, (60, 40)).union() == SHAPE | SHAPE[::-1]).all()
 
 
 def test_repeated_names_are_told_apart_by_their_folders_or_reported(tmp_path):
     cat, dog, fox = (save(tmp_path / f"images/{kind}/1.png") for kind in ("cat", "dog", "fox"))
     wanted = [save(tmp_path / f"masks/{kind}/1.png") for kind in ("cat", "dog")]
     masks = Masks(tmp_path / "masks", [cat, dog, fox])
-    assert masks.files_of(cat) + masks.files_of(dog) == wanted
+    assert masks.files_of(cat) + masks.files_of(dog) == [("", file) for file in wanted]
     with pytest.raises(UnusableMask):
         masks.files_of(fox)
     with pytest.raises(UnusableMask, match="no mask"):
@@ -116,14 +117,14 @@ def test_a_missing_mask_is_not_taken_from_another_split(layout, tmp_path):
     images = [save(path("images", "test", stem)) for stem in (1, 2)]
     *_, own = (save(path("masks", *which)) for which in (("train", 1), ("train", 2), ("test", 2)))
     masks = Masks(tmp_path, images)
-    assert masks.files_of(images[1]) == [own]
+    assert masks.files_of(images[1]) == [("", own)]
     with pytest.raises(UnusableMask, match="no mask"):
         masks.files_of(images[0])
 
 
 def test_one_name_in_many_studies(tmp_path):
     images = [tmp_path / f"images/patient{number}/study/1.png" for number in range(150)]
-    wanted = [[save(tmp_path / f"masks/patient{number}/study/1.png")] for number in range(150)]
+    wanted = [[("", save(tmp_path / f"masks/patient{number}/study/1.png"))] for number in range(150)]
     assert list(map(Masks(tmp_path / "masks", images).files_of, images)) == wanted
 
 

@@ -14,11 +14,7 @@ from lookalike.training.supervised import SupervisedLoop
 
 SMALL = "--encoder", "none", "--set", "width=2", "--image-size", 32
 
-
-@pytest.fixture(autouse=True)
-def undrawn_masks(monkeypatch):
-    monkeypatch.setattr("lookalike.report.masks.examples_plot", lambda examples, names: None)
-    monkeypatch.setattr("lookalike.report.masks.publish", lambda plot, stem: "")
+pytestmark = pytest.mark.usefixtures("undrawn_masks", "no_segmenter_graph")
 
 
 def terminated_in(step, command, *arguments):
@@ -54,6 +50,17 @@ def test_resuming_gives_the_unbroken_segmenter(own_run, masks, tmp_path, command
     )
     assert {path.name for path in own_run.iterdir()} == {path.name for path in whole.iterdir()}
     assert "already trained" in command("segment", "train", own_run, "--resume").err
+
+
+def test_resuming_remembers_the_drawn_masks(own_run, masks, tmp_path, command):
+    drawn = shutil.copytree(masks, tmp_path / "drawn", ignore=shutil.ignore_patterns("*b_mask.png", "*[2-9]a_*"))
+    whole, flags = shutil.copytree(own_run, tmp_path / "whole"), (*SMALL, "--steps", 6, "--learn-from", drawn)
+    record = command("segment", "train", whole, *flags, "--json").json()
+    terminated_in(2, command, own_run, *flags)
+    command("segment", "train", own_run, "--resume", "--learn-from", masks).refused("masks have changed")
+    assert command("segment", "train", own_run, "--resume", "--json").json() == record
+    first, second = (load_file(run / "segmenter/weights.safetensors") for run in (whole, own_run))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def test_a_timed_training_resumes_with_the_minutes_that_were_left(own_run, command):

@@ -14,7 +14,7 @@ import lookalike
 from lookalike.config.recipes import METHODS
 from lookalike.config.segmenter import SegmentSettings
 from lookalike.data.split_file import read_split
-from lookalike.io import masks as mask_files
+from lookalike.io import mask_folders
 from lookalike.networks.devices import Runtime
 from lookalike.networks.saving import open_encoder
 from lookalike.report import drawing
@@ -56,8 +56,10 @@ def resnet_folder(tmp_path):
 
 @pytest.fixture
 def opened_masks(monkeypatch):
-    names, read = set(), mask_files.read_mask
-    monkeypatch.setattr(mask_files, "read_mask", lambda file: names.add(file.stem.removesuffix("_mask")) or read(file))
+    names, read = set(), mask_folders.read_regions
+    monkeypatch.setattr(
+        mask_folders, "read_regions", lambda file: names.add(file.stem.removesuffix("_mask")) or read(file)
+    )
     return names
 
 
@@ -131,7 +133,7 @@ def test_a_background_class_and_an_encoder_that_is_not_needed_again(
     taught, learn = {}, SegmenterTrainer.from_targets
 
     def watched(self, rows, targets_of, *others):
-        taught.update(zip(rows.tolist(), targets_of(np.arange(len(rows))).any(dim=(1, 2)).tolist(), strict=True))
+        taught.update(zip(rows.tolist(), targets_of(np.arange(len(rows))).any(dim=(1, 2, 3)).tolist(), strict=True))
         return learn(self, rows, targets_of, *others)
 
     monkeypatch.setattr(SegmenterTrainer, "from_targets", watched)
@@ -141,7 +143,7 @@ def test_a_background_class_and_an_encoder_that_is_not_needed_again(
     assert not any(own for row, own in taught.items() if samples[row].label == "plain")
     # The tiny model may find no evidence in an image.
     assert np.mean([own for row, own in taught.items() if samples[row].label != "plain"]) > 0.9
-    assert open_segmenter(RunFolder(own_run), None).evidence.shape == (33,)
+    assert open_segmenter(RunFolder(own_run), None).map_weights["evidence"].shape == (33,)
     shutil.rmtree(encoder)
     moved = own_run.rename(tmp_path / "moved")
     assert str(tmp_path) not in (moved / "segmenter/segmenter.json").read_text()
@@ -225,7 +227,7 @@ def test_evaluate_scores_what_predict_writes_and_no_unusable_mask(
     for renew in (("segment", "evaluate", run, "--masks", masks, "--on", "val"), ("evaluate", run)):
         assert command(*renew).code == 0
         page = (run / "report.html").read_text()
-        for text in ("<h2>Search</h2>", "Masks of the test images", "The worst masks", "maps by threshold"):
+        for text in (">Search</h2>", "Masks of the test images", "The worst masks", "maps by threshold"):
             assert page.count(text) == 1
 
 

@@ -470,7 +470,7 @@ class Model:
 
     @cached_property
     def segment(self) -> Segmentation:
-        """The run's segmenter, which learns masks from class labels.
+        """The run's segmenter, which learns masks from class labels or from drawn masks.
 
         Its methods are `train`, `mask`, `probability`, `predict`, `evaluate` and `compare`.
         """

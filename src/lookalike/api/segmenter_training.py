@@ -13,9 +13,10 @@ from lookalike.cache.survey import survey
 from lookalike.config.options import JobOptions, OtherDataOptions, Split, data_settings
 from lookalike.config.settings import read_config
 from lookalike.console import note, warn
+from lookalike.data.dataset import Dataset
 from lookalike.data.leaks import leaked_rows
 from lookalike.data.reading import read_dataset
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.masks import Assessment
 from lookalike.evaluation.other_data import (
     check_split_is_unseen,
@@ -26,49 +27,58 @@ from lookalike.evaluation.other_data import (
 )
 from lookalike.evaluation.run_evaluation import OTHER
 from lookalike.inference.model_folder import read_description
-from lookalike.io.masks import Masks
+from lookalike.io.structures import Structure, parse_structures
 from lookalike.metrics.intervals import Metrics
 from lookalike.networks.devices import choose_runtime
 from lookalike.networks.saving import load_network
 from lookalike.report.masks import without_examples, write_mask_comparison, write_mask_report
-from lookalike.segment.job import finished_segmenter, label_for_masks, train_unet
-from lookalike.segment.maps import AttentionMaps
+from lookalike.segment.job import finished_segmenter, label_for_masks, map_source, train_unet
 from lookalike.segment.prediction import ensure_segmenter_graph
 from lookalike.segment.segmenter import open_segmenter, save_segmenter
+from lookalike.segment.truths import GroundTruth
 from lookalike.settings import Table
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
+from lookalike.storage.mask_log import learned_from, write_learned_from
 from lookalike.storage.run_folder import RunFolder, cache_of, locked
 from lookalike.storage.versions import read_json
 
 
 def train_segmenter(
-    run: RunFolder, masks: Path | None, overrides: Table, options: JobOptions, resume: bool, started: float
+    run: RunFolder,
+    masks: Path | None,
+    overrides: Table,
+    options: JobOptions,
+    resume: bool,
+    started: float,
+    learn_from: Path | None = None,
 ) -> dict[str, Any]:
     """Train a segmenter, store it in the run, and return the training's record with any warnings about its masks."""
     refuse_resume_with_overwrite(resume, options.get("overwrite"), "a training")
     run.require_model()
-    if not run.read_manifest().history:
-        raise LookalikeError(
-            f"A segmenter needs a run that was trained on labels, but {run.path} was not. Train a run on labelled "
-            "images first."
-        )
     with locked(run.path):
         if resume and (finished := finished_segmenter(run, overrides)):
             stored = read_json(run.mask_metrics, "mask metrics") if run.mask_metrics.exists() else {"warnings": []}
             return finished.description.record.model_dump(exclude={"curve"}) | {"warnings": stored["warnings"]}
-        trained = train_unet(run, masks, overrides, options, resume, started)
+        trained = train_unet(run, masks, learn_from, overrides, options, resume, started)
+        setup, trainer, dataset = trained.setup, trained.setup.trainer, trained.setup.dataset
         remove(run.mask_metrics)
+        # The record covers both the old and the new segmenter for as long as an interruption could leave either.
+        write_learned_from(run, learned_from(run) | (learned := setup.learned_digests))
         save_segmenter(trained.segmenter, run.segmenter)
+        write_learned_from(run, learned)
         ensure_segmenter_graph(run)
         note(f"The segmenter is in {run.segmenter}")
 
-        setup, true_masks = trained.setup, trained.setup.trainer.true_masks
-        rows = np.array(true_masks.rows) if true_masks else setup.dataset.rows("val")
-        assessment = Assessment(
-            trained.segmenter, setup.dataset, setup.masks, rows, "val", leaked_rows(setup.dataset, "val")
+        rows = (
+            np.array(trainer.true_masks.cases)
+            if trainer.true_masks
+            else np.setdiff1d(dataset.rows("val"), trainer.drawn.cases)
         )
-        write_mask_report(run, assessment.metrics, *assessment.illustrations(trained.source, setup.network.views))
+        rows = rows if len(rows) else trainer.train
+        assessment = Assessment(trained.segmenter, dataset, setup.masks, rows, "val", leaked_rows(dataset, "val"))
+        source = map_source(setup.network, trained.segmenter, trainer.runtime)
+        write_mask_report(run, assessment.metrics, *assessment.illustrations(source, trainer.images))
         remove(run.segmenter_checkpoint)
     return assessment.metrics["training"] | {"warnings": assessment.metrics["warnings"]}
 
@@ -81,11 +91,13 @@ def evaluate_masks(
     on: Split | None,
     cache: Cache,
     device: str | None,
+    structures: Sequence[str] = (),
 ) -> Metrics:
     """Score the segmenter against true masks, and return the metrics.
 
     Without `data`, this scores a split of the run's own data and adds the result to the run's report. With `data`, it
-    scores that data set, apart from the images that the run was trained on.
+    scores that data set, apart from the images that the run was trained on. `structures` says which values
+    stand for the segmenter's structures in these masks.
     """
     refuse_options_without(data, data_options)
     segmenter, config = open_segmenter(run, device), read_config(run.config)
@@ -95,12 +107,19 @@ def evaluate_masks(
             "little optimistic."
         )
     model, settings = read_description(run.model)[0], segmenter.description.settings
+    wanted, learned = _structures_in_masks(segmenter.description.structures, structures), learned_from(run)
     if data:
-        dataset = read_dataset(data_settings(data, data_options), labelled=False, like=config.data)
+        dataset = read_dataset(
+            data_settings(data, data_options), labelled=False, like=config.data, cases=segmenter.description.cases
+        )
         label_for_masks(dataset, model, settings)
         survey(dataset, config.views.window, cache)
         dataset.check_skipped()
         rows, left_out = unseen_rows(run, config, dataset, on)
+        rows, left_out = (
+            _without_learned(dataset, rows, learned),
+            left_out + sum(dataset.cases[row].digest in learned for row in rows),
+        )
         trained = trained_cases(run, config, dataset)
         unseen = [replace(dataset.cases[row], split=OTHER) for row in rows]
         combined, near_copies = with_training_cases(dataset, unseen, trained, config, cache)
@@ -109,22 +128,50 @@ def evaluate_masks(
         if not len(rows):
             raise LookalikeError(f"Apart from images that the run trained on, {data} has no images to score.")
         leaked = rows[leaked_cases(run, [dataset.cases[row] for row in rows], trained, dataset)]
-        true_masks = Masks(masks, [case.path for case in dataset.cases])
+        true_masks = GroundTruth(dataset, masks, segmenter.views, wanted, sequence=settings.sequence)
         metrics = Assessment(segmenter, dataset, true_masks, rows, OTHER, leaked).metrics
         return metrics | {"trained_images_left_out": left_out, "near_copies_left_out": near_copies}
 
     on = on or "test"
     check_split_is_unseen(config, on)
     runtime, network = choose_runtime(device), load_network(run.model)
-    dataset, _ = open_run_data(run, network.views, cache, on)
+    dataset, images = open_run_data(run, network.views, cache, on)
     label_for_masks(dataset, model, settings)
-    true_masks = Masks(masks, [case.path for case in dataset.cases])
-    assessment = Assessment(segmenter, dataset, true_masks, dataset.rows(on), on, leaked_rows(dataset, on))
+    true_masks, groups = (
+        GroundTruth(dataset, masks, segmenter.views, wanted, sequence=settings.sequence),
+        dataset.groups(),
+    )
+    rows, leaked, split = dataset.rows(on), leaked_rows(dataset, on), str(on)
+    if not len(rows) and not dataset.classes():
+        note("This run has no test split, so the images whose masks were not learned from are scored.")
+        rows, split = np.arange(len(dataset)), OTHER
+    if not len(rows := _without_learned(dataset, rows, learned)):
+        raise LookalikeError(f"The segmenter learned from the masks of all {on} images. Score it on other images.")
+    is_tied = np.isin(groups[rows], groups[[case.digest in learned for case in dataset.cases]])
+    assessment = Assessment(segmenter, dataset, true_masks, rows, split, np.union1d(leaked, rows[is_tied]))
     if on == "test" or not run.mask_metrics.exists() or read_json(run.mask_metrics, "mask metrics")["split"] != "test":
         with locked(run.path):
-            source = AttentionMaps(network, settings, runtime, segmenter.evidence)
-            write_mask_report(run, assessment.metrics, *assessment.illustrations(source, network.views))
+            source = map_source(network, segmenter, runtime)
+            write_mask_report(run, assessment.metrics, *assessment.illustrations(source, images))
     return assessment.metrics
+
+
+def _without_learned(dataset: Dataset, rows: np.ndarray, learned: set[str]) -> np.ndarray:
+    kept = np.array([row for row in rows if dataset.cases[row].digest not in learned], int)
+    if len(kept) < len(rows):
+        note(f"Leaving out {counted(len(rows) - len(kept), 'case')} whose mask the segmenter learned from.")
+    return kept
+
+
+def _structures_in_masks(known: Sequence[Structure], given: Sequence[str]) -> Sequence[Structure]:
+    """Return the segmenter's structures, with the values that the user gave for them in other masks."""
+    named = {structure.name.casefold(): structure for structure in parse_structures(given)}
+    if len(named) == 1 and len(known) < 2:
+        return list(named.values())
+    if not named.keys() <= {structure.name.casefold() for structure in known}:
+        names = some_of((structure.name for structure in known), 30) or "one foreground without a name"
+        raise LookalikeError(f"The segmenter outlines {names}. Give --structures no others.")
+    return [named.get(structure.name.casefold(), structure) for structure in known]
 
 
 def compare_masks(
@@ -178,6 +225,8 @@ def compare_masks(
         RowScorer(setup, on),
         open_segmenter(run, options.get("device")) if run.segmenter.exists() else None,
     )
+    if run_segmenter and run_segmenter.description.structures[1:]:
+        run_segmenter = None  # The comparison has one foreground.
     with compare_rows(folder, rows, scorer, run_segmenter, options.get("overwrite", False)) as result:
         result["warnings"] = [*result["alarms"], *run.warnings_for_results(setup.dataset.warnings)]
         for alarm in result["alarms"]:

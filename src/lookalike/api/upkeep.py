@@ -29,6 +29,7 @@ from lookalike.storage import atomic
 from lookalike.storage.cache import Cache
 from lookalike.storage.label_log import LabelLog
 from lookalike.storage.manifest import Manifest, Withdrawal
+from lookalike.storage.mask_log import forget_masks
 from lookalike.storage.run_folder import RunFolder, drop_stored_mask_names, locked
 from lookalike.storage.shared_cases import forget_shared, move_shared, shared_among
 from lookalike.storage.versions import read_json
@@ -100,6 +101,7 @@ def remove(
         erase(run, encoder, set(withdrawal.paths), set(withdrawal.digests), cache, skipped)
         # The labels are erased after the gallery's cases, so that nobody can label those cases again in between.
         LabelLog(run.path).forget(set(withdrawal.digests))
+        forget_masks(run, set(withdrawal.digests))
         if withdrawal.splits:
             drop_stored_mask_names(run)
             write_split(run.split, _without_withdrawn(split_cases, withdrawal))

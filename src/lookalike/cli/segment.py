@@ -7,17 +7,18 @@ from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_alarms, print_json, print_table
-from lookalike.config.options import DataOptions, MaskComparisonOptions, OtherDataOptions, SegmentOptions
+from lookalike.config.options import DataOptions, MaskComparisonOptions, MaskFormat, OtherDataOptions, SegmentOptions
 from lookalike.console import note
-from lookalike.errors import counted
+from lookalike.errors import LookalikeError, counted
 from lookalike.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from lookalike.api.segmentation import Segmentation
 
-app = App(name="segment", help="Learn segmentation masks from class labels alone.")
+app = App(name="segment", help="Make segmentation masks from class labels, a few drawn masks, or a box.")
 
 Masks = Annotated[Path, Parameter(help="The folder of true masks.")]
+Points = Annotated[list[str] | None, Parameter(negative="")]
 Set = Annotated[
     list[str] | None,
     Parameter(
@@ -38,6 +39,16 @@ def train(
         Path | None,
         Parameter(help="A folder of true masks, if you have any. Only the masks of the validation split are read."),
     ] = None,
+    learn_from: Annotated[
+        Path | None,
+        Parameter(
+            help="A folder of true masks to learn from, however few. Masks of test images are never learned from."
+        ),
+    ] = None,
+    structures: arg.Names = None,
+    sharpen: Annotated[
+        bool, Parameter(negative="", help="Let SAM sharpen the proxy masks. This needs the extra sam.")
+    ] = False,
     resume: Annotated[
         bool, Parameter(negative="", help="Continue an interrupted training from its checkpoint.")
     ] = False,
@@ -47,13 +58,30 @@ def train(
     json: arg.Json = False,
     **options: Unpack[SegmentOptions],
 ) -> None:
-    """Turn a run's attention maps into proxy masks, and train a U-Net on them. This takes 6 minutes by default."""
+    """Train a U-Net on masks from a run's attention, or from drawn masks. This takes 6 minutes by default.
+
+    Parameters
+    ----------
+    structures
+        The structures to learn, each as a name or with its value in the masks, such as liver=1,tumour=2. By default
+        they are found in the masks.
+    """
+    from lookalike.report.masks import training_sentences
+
     arg.import_plugins(plugins)
-    record = _segmentation(run, device).train(masks, settings=arg.parse_assignments(settings), resume=resume, **options)
+    record = _segmentation(run, device).train(
+        masks,
+        learn_from=learn_from,
+        structures=arg.listed(structures),
+        sharpen=sharpen,
+        settings=arg.parse_assignments(settings),
+        resume=resume,
+        **options,
+    )
     if json:
         print_json(record)
     else:
-        print(f"Trained on {record['proxies']:,} proxy masks, and saw {counted(record['masks_seen'], 'true one')}.")
+        print("\n".join(training_sentences(record)))
         print_alarms(record["warnings"])
 
 
@@ -61,10 +89,15 @@ def train(
 @arg.with_flags
 def predict(
     run: arg.Run,
-    data: Annotated[Path, Parameter(help="An image, a folder of images, or a table.")],
+    data: Annotated[Path, Parameter(help="An image or a volume, a folder of them, or a table.")],
     /,
     *,
     out: arg.Out,
+    format: MaskFormat | None = None,
+    box: str | None = None,
+    click: Points = None,
+    click_outside: Points = None,
+    slice: int | None = None,
     overlays: Annotated[bool, Parameter(negative="", help="Also write each image with its mask outlined.")] = False,
     probabilities: Annotated[
         bool,
@@ -75,11 +108,36 @@ def predict(
     json: arg.Json = False,
     **options: Unpack[DataOptions],
 ) -> None:
-    """Write a mask for each image, as a PNG file of the same size as the image."""
+    """Write a mask for each image, volume or slide, and their sizes in mask-sizes.csv.
+
+    Parameters
+    ----------
+    format
+        The masks' format. The default is png for images, nifti for volumes and geojson for a whole slide.
+    box
+        Outline the object in the box LEFT,TOP,RIGHT,BOTTOM of one image or volume, in pixels or as fractions up to 1.
+        This needs the extra sam, and no segmenter.
+    click
+        Outline the object at the point X,Y. Repeat the flag for more points.
+    click_outside
+        A point X,Y that does not belong to the object. Repeat the flag for more points.
+    slice
+        The slice of a volume on which the box or the clicks lie, counted from 0. The object is followed from there.
+    """
     rows = _segmentation(run, device).predict(
-        data, out, overlays=overlays, probabilities=probabilities, overwrite=overwrite, **options
+        data,
+        out,
+        format=format,
+        box=None if box is None else _numbers(box, "--box"),
+        click=[_numbers(point, "--click") for point in click or ()],
+        click_outside=[_numbers(point, "--click-outside") for point in click_outside or ()],
+        slice=slice,
+        overlays=overlays,
+        probabilities=probabilities,
+        overwrite=overwrite,
+        **options,
     )
-    note(f"Wrote {counted(len(rows), 'mask')} to {out}")
+    note(f"Wrote {counted(len({row['mask'] for row in rows}), 'mask')} to {out}")
     if json:
         print_json(rows)
 
@@ -92,6 +150,7 @@ def evaluate(
     /,
     *,
     masks: Masks,
+    structures: arg.Names = None,
     on: arg.OnOrAll = None,
     device: arg.Device = None,
     cache_dir: arg.CacheDir = None,
@@ -99,17 +158,26 @@ def evaluate(
     json: arg.Json = False,
     **options: Unpack[OtherDataOptions],
 ) -> None:
-    """Score the segmenter's masks against true masks. Scores on the run's own data are added to its report."""
-    from lookalike.report.masks import mask_tables
+    """Score the segmenter's masks against true masks. Scores on the run's own data are added to its report.
+
+    Parameters
+    ----------
+    structures
+        The values of the segmenter's structures in these masks, such as tumour=2, if they had others in training.
+    """
+    from lookalike.report.masks import mask_tables, supervision_sentence
 
     arg.import_plugins(plugins)
-    metrics = _segmentation(run, device).evaluate(data, masks=masks, on=on, cache_dir=cache_dir, **options)
+    metrics = _segmentation(run, device).evaluate(
+        data, masks=masks, structures=arg.listed(structures), on=on, cache_dir=cache_dir, **options
+    )
     if json:
         print_json(metrics)
         return
     for table in mask_tables(metrics):
         print_table(table)
     print("Brackets hold 95% intervals. An image whose true and predicted masks are both empty scores 100.")
+    print(supervision_sentence(metrics["training"]))
     print_alarms(metrics["warnings"])
 
 
@@ -168,6 +236,13 @@ def compare(
         return
     print_table(mask_comparison_table(result))
     print("\n".join([*mask_comparison_warnings(result), *mask_comparison_remarks(result)]))
+
+
+def _numbers(text: str, flag: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        raise LookalikeError(f"{flag} takes numbers with commas between them, not {text!r}.") from None
 
 
 def _segmentation(run: Path, device: str | None) -> "Segmentation":

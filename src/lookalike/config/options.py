@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 AnyPath = str | Path
 Split = Literal["val", "test"]
 Recipe = Literal["default", "paper"]
+MaskFormat = Literal["png", "nifti", "dicom-seg", "geojson"]
 DEFAULT_LEVEL = 0.9
 UNTRAINED = "untrained"
 DEFAULT_UPLOAD_MB = 100

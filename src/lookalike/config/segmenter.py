@@ -1,4 +1,4 @@
-"""The settings of the segmenter (a U-Net that trains on attention maps), with their recipes and default rules."""
+"""The settings of the segmenter (a U-Net that trains on proxy masks), with their recipes and default rules."""
 
 import math
 from collections.abc import Mapping
@@ -46,6 +46,12 @@ class SegmentSettings(Settings):
     recipe: Literal["default", "paper"] = "default"
     seed: int = Field(0, ge=0, lt=2**32)
     background_class: str | None = None
+    structures: tuple[str, ...] = ()
+    """The structures to learn, each as a name or as `name=value`. By default they are found in the masks."""
+    sequence: str | None = None
+    """The sequence to segment in a study that has several. The default is the model's first sequence."""
+    sharpen: bool = False
+    """Whether SAM outlines the objects of the proxy masks again."""
     image_size: ImageSize | None = None
     encoder: str | None = None
     width: PositiveInt = 16
@@ -88,8 +94,13 @@ def resolve_segmenter(request: SegmentSettings, network: Description, runtime: "
     assert network.views.image_size
     shape = network.views.image_size[::-1]
     side = min(_SIDE_ON_A_CPU if runtime.device.type == "cpu" else _SIDE_ON_A_GPU, math.sqrt(math.prod(shape)))
+    sequences = network.views.sequences or ()
+    if request.sequence and request.sequence not in sequences:
+        known = f"Choose from: {', '.join(sequences)}" if sequences else "It tells none apart, so leave the setting out"
+        raise LookalikeError(f"The run has no sequence {request.sequence!r}. {known}.")
     return updated(
         request,
+        sequence=request.sequence or next(iter(sequences), None),
         background_class=network.label_kind.background_class(request.background_class, network.classes),
         image_size=request.image_size or fitting_size([shape], side, _MULTIPLE),
         # If the run used no pretrained weights, the machine may be offline, so the U-Net uses none either.

@@ -1,45 +1,60 @@
 """Scoring a segmenter's masks against true masks, beside simple rules that need no training."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 from PIL import Image
 
+from lookalike.cache.images import ImageCache
+from lookalike.cache.records import evenly_spaced
 from lookalike.console import progress_bar, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.leaks import leak_warning
-from lookalike.data.views import Views, read_pictures
-from lookalike.io.masks import Masks, at_size
+from lookalike.io.masks import at_size
+from lookalike.io.reader import UnreadableImage
+from lookalike.io.structures import Structure, masks_of
 from lookalike.metrics.intervals import Metrics
-from lookalike.metrics.overlap import dice, dice_by_threshold, overlap_metrics
+from lookalike.metrics.overlap import dice_of, mean_over_structures, overlap, overlap_metrics
 from lookalike.metrics.trivial import trivial_masks
-from lookalike.segment.proxies import GroundTruth, MapSource, proxy_masks
+from lookalike.segment.proxies import MapSource, dice_curve, proxy_masks
 from lookalike.segment.segmenter import Segmenter
 from lookalike.segment.simple import SIMPLE_RULE_NAMES, SimpleRules
-from lookalike.segment.unet import resized
+from lookalike.segment.slices import cached_slices, is_blank
+from lookalike.segment.truths import BATCH, GroundTruth, Outlined, TrueMasks, read_masks
+from lookalike.segment.unet import per_structure, resized
 from lookalike.storage.manifest import numbered
 
 RULE_TITLES = SIMPLE_RULE_NAMES | {"empty": "Empty masks"}
 Predict = Callable[[Sequence[Image.Image], Sequence[str]], np.ndarray]
-"""A function that takes B images and their class names, and returns maps (B, h, w) that are thresholded into masks."""
+"""A function that takes B images and their class names, and returns maps (B, h, w) or (B, K, h, w)."""
+ToMasks = Callable[[np.ndarray, Sequence[int]], np.ndarray]
+"""A function that turns one image's maps (K, h, w) into boolean masks with the given height and width."""
 
-_RANDOM_EXAMPLES, _WORST_EXAMPLES, _IMAGES_FOR_A_CURVE = 6, 4, 200
+_RANDOM_EXAMPLES, _WORST_EXAMPLES, _IMAGES_FOR_A_CURVE, _SLICES_FOR_AN_EXAMPLE = 6, 4, 200, 12
 
 
 @dataclass(frozen=True)
 class Scores:
-    """The Dice score of each scored image, with its row in the data set and whether its true mask shows an object."""
+    """The Dice scores of each scored image or volume, with its row in the data set."""
 
     rows: np.ndarray
-    has_object: np.ndarray
+    has_structure: np.ndarray
+    """Whether each true mask shows each structure, as (N, K)."""
     dices: dict[str, np.ndarray]
-    """The Dice score of each image (N,), under the key "model" and under the name of each simple rule."""
+    """The Dice scores (N, K), under the key "model" and under the name of each simple rule. A score is NaN if the
+    structure is in neither mask."""
+
+    @property
+    def has_object(self) -> np.ndarray:
+        return np.asarray(self.has_structure.any(axis=1))
 
     def among(self, chosen: np.ndarray) -> "Scores":
         """Return the scores of the chosen images only."""
         dices = {name: values[chosen] for name, values in self.dices.items()}
-        return Scores(self.rows[chosen], self.has_object[chosen], dices)
+        return Scores(self.rows[chosen], self.has_structure[chosen], dices)
 
     def rule_metrics(self, dataset: Dataset) -> dict[str, Metrics]:
         """Return the metrics of each simple rule.
@@ -48,50 +63,87 @@ class Scores:
         """
         scores = self
         if not self.has_object.all():
-            scores = replace(self, dices=self.dices | {"empty": (~self.has_object).astype(float)})
+            scores = replace(self, dices=self.dices | {"empty": np.where(self.has_structure, 0, np.nan)})
         return {name: scores.metrics(name, dataset) for name in scores.dices if name != "model"}
 
-    def metrics(self, name: str, dataset: Dataset) -> Metrics:
+    def metrics(self, name: str, dataset: Dataset, structures: Sequence[Structure] = ()) -> Metrics:
         """Return the mean Dice and IoU of the model or rule `name`: overall, and for the images that show an object.
 
-        The model's metrics are also given for each class.
+        The model's metrics are also given for each class and each of the `structures`.
         """
         dices, groups, labels = self.dices[name], dataset.groups()[self.rows], dataset.labels()[self.rows]
 
-        def subset_metrics(chosen: np.ndarray) -> Metrics | None:
-            return overlap_metrics(dices[chosen], groups[chosen]) if chosen.any() else None
+        def subset_metrics(chosen: np.ndarray, values: np.ndarray = dices) -> Metrics | None:
+            return overlap_metrics(values[chosen], groups[chosen]) if chosen.any() else None
 
         metrics = overlap_metrics(dices, groups) | {"with_object": subset_metrics(self.has_object)}
         if name == "model":
             metrics["per_class"] = {
                 label: subset_metrics(labels == label) for label in np.unique(labels).tolist() if label
             }
+            if len(without := dices[~self.has_object]):
+                metrics["without_object"] = {
+                    "images": len(without),
+                    "empty": float(np.isnan(without).all(axis=1).mean()),
+                }
+            if structures:
+                metrics["per_structure"] = {
+                    structure.name: overlap_metrics(values, groups) | {"with_object": subset_metrics(has, values)}
+                    for structure, values, has in zip(structures, dices.T, self.has_structure.T, strict=True)
+                }
         return metrics
 
 
-def score_masks(
-    truths: GroundTruth, rows: Sequence[int], predict: Predict, threshold: float, rules: SimpleRules | None = None
-) -> Scores:
-    """Score the thresholded maps of `predict`, and any simple `rules`, against the true masks of these rows.
+def cut_at(threshold: float) -> ToMasks:
+    return lambda maps, size: np.stack([at_size(values, size) > threshold for values in maps])
 
-    Each image is scored at the size of its true mask. An image without a usable true mask is skipped.
+
+def score_masks(
+    truths: GroundTruth,
+    rows: Sequence[int],
+    predict: Predict,
+    to_masks: ToMasks,
+    rules: SimpleRules | None = None,
+    as_files: bool = False,
+) -> Scores:
+    """Score the masks from `predict`, and any simple `rules`, against the true masks of these rows.
+
+    Each image is scored at the size of its true mask, and a volume gets one score from the voxels of all its slices. A
+    case without a usable true mask is skipped.
     """
-    scored, has_object, results = [], [], []
+    counts: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(1, int))
+    names, stream = ["model", *(SIMPLE_RULE_NAMES if rules else ())], truths.each(rows, as_files)
     with progress_bar("Scoring masks", len(rows)) as advance:
-        for batch in truths.batches(rows):
-            labels = [truths.dataset.cases[row].label for row, _ in batch]
-            for (row, picture), values in zip(
-                batch, predict([picture.reduced for _, picture in batch], labels), strict=True
+        while outlined := list(islice(stream, BATCH)):
+            known, batch = len(counts), [(one, image) for one in outlined if (image := _image_of(one, truths))]
+            labels = [truths.dataset.cases[one.row].label for one, _ in batch]
+            for (one, image), maps in zip(
+                batch, predict([image for _, image in batch], labels) if batch else (), strict=True
             ):
-                if (truth := truths.mask(picture)) is not None:
-                    masks = {"model": at_size(values, truth.shape) > threshold}
-                    masks |= rules.masks(picture.reduced, truth.shape) if rules else {}
-                    results.append({name: dice(mask, truth) for name, mask in masks.items()})
-                    scored.append(row)
-                    has_object.append(truth.any())
-            advance(len(batch))
-    dices = {name: np.array([result[name] for result in results]) for name in (results[0] if results else ())}
-    return Scores(np.array(scored, int), np.array(has_object, bool), dices)
+                truth = masks_of(one.regions, truths.structures or ())
+                masks = [to_masks(maps.reshape(-1, *maps.shape[-2:]), truth.shape[1:])]
+                masks += [
+                    np.broadcast_to(mask, truth.shape)
+                    for mask in (rules.masks(image, truth.shape[1:]).values() if rules else ())
+                ]
+                if truths.dataset.cases[one.row].images and is_blank(image):  # `segment predict` skips a blank slice.
+                    masks[0] = np.zeros_like(truth)
+                counts[one.row] = counts[one.row] + np.array([list(map(overlap, mask, truth)) for mask in masks])
+            advance(len(counts) - known)
+    scored = truths.usable(counts)
+    totals = np.reshape(
+        [counts[row] for row in scored], (len(scored), len(names), len(truths.structures or ()) or 1, 3)
+    )
+    dices = np.where(totals.any(axis=3), dice_of(totals), np.nan)
+    return Scores(np.array(scored, int), totals[:, 0, :, 2] > 0, dict(zip(names, dices.swapaxes(0, 1), strict=True)))
+
+
+def _image_of(outlined: Outlined, truths: GroundTruth) -> Image.Image | None:
+    try:
+        return outlined.read()
+    except UnreadableImage as error:
+        truths.refuse(outlined.row, error)
+        return None
 
 
 @dataclass(frozen=True)
@@ -100,17 +152,19 @@ class Example:
 
     label: str
     image: Image.Image
-    map: np.ndarray
-    proxy: np.ndarray
+    map: np.ndarray | None
+    proxy: np.ndarray | None
     prediction: np.ndarray
+    """The mask of each structure, as (K, H, W)."""
     truth: np.ndarray | None
     dice: float | None
+    structures: Sequence[str]
 
 
-def _metrics_of(scores: Scores, dataset: Dataset) -> Metrics:
+def _metrics_of(scores: Scores, dataset: Dataset, structures: Sequence[Structure]) -> Metrics:
     if not len(scores.rows):
         return {"images": 0}
-    return scores.metrics("model", dataset) | {"simple": scores.rule_metrics(dataset)}
+    return scores.metrics("model", dataset, structures) | {"simple": scores.rule_metrics(dataset)}
 
 
 class Assessment:
@@ -123,7 +177,7 @@ class Assessment:
         self,
         segmenter: Segmenter,
         dataset: Dataset,
-        masks: Masks | None,
+        truths: GroundTruth | None,
         rows: np.ndarray,
         split: str,
         leaked_rows: np.ndarray,
@@ -132,72 +186,95 @@ class Assessment:
 
         The top-level metrics leave out the `leaked_rows`, and the metrics under `with_leaks` include them.
         """
-        self._segmenter, self._dataset, self._masks, self._rows = segmenter, dataset, masks, rows
+        self._segmenter, self._dataset, self._truths, self._rows = segmenter, dataset, truths, rows
         self._dices: dict[int, float] = {}
         description = segmenter.description
         self.metrics: Metrics = {"split": split, "training": description.record.model_dump(exclude={"curve"})}
+        self.metrics["unit"] = "case" if dataset.has_cases else "image"
         alarms = []
-        if masks:
-            truths, rules = GroundTruth(dataset, masks, segmenter.views), description.simple_rules
+        if truths:
+            truths, rules, structures = truths.again(segmenter.views), description.simple_rules, description.structures
             scores = score_masks(
-                truths, truths.listed(rows), lambda batch, _: segmenter.probabilities(batch), segmenter.threshold, rules
+                truths,
+                truths.listed(rows),
+                lambda batch, _: segmenter.per_structure(batch),
+                segmenter.masks,
+                rules,
+                as_files=not description.cases.whole,
             )
-            truths.tell_unusable(len(scores.rows), "images")
+            truths.tell_unusable(len(scores.rows), f"{self.metrics['unit']}s")
             leaked = np.isin(scores.rows, leaked_rows)
             clean = scores.among(~leaked)
             self._rows = clean.rows if len(clean.rows) else scores.rows
-            self._dices = dict(zip(clean.rows.tolist(), clean.dices["model"].tolist(), strict=True))
-            self.metrics |= _metrics_of(clean, dataset) | {
+            self._dices = dict(
+                zip(clean.rows.tolist(), mean_over_structures(clean.dices["model"]).tolist(), strict=True)
+            )
+            self.metrics |= _metrics_of(clean, dataset, structures) | {
                 "simple_rules": rules.model_dump(),
                 "unusable_masks": numbered(truths.unusable, "no usable mask"),
                 "leaked_queries": int(leaked.sum()),
             }
             alarms = trivial_masks(self.metrics, self.metrics.get("simple", {}))
             if leaked.any():
-                self.metrics["with_leaks"] = _metrics_of(scores, dataset)
+                self.metrics["with_leaks"] = _metrics_of(scores, dataset, structures)
                 alarms.append(leak_warning(int(leaked.sum()), len(clean.rows), split))
         for alarm in alarms:
             warn(alarm)
         self.metrics["warnings"] = alarms
 
-    def illustrations(self, source: MapSource, views: Views) -> tuple[dict[str, list[Example]], list[float] | None]:
-        """Return the examples to show (random and worst), and the mean Dice of the maps at each threshold.
-
-        `views` belongs to the run's model, which makes the maps.
-        """
+    def illustrations(
+        self, source: MapSource | None, images: ImageCache
+    ) -> tuple[dict[str, list[Example]], list[float] | None]:
+        """Return the examples to show (random and worst), and the mean Dice of the maps at each threshold."""
         shuffled = np.random.default_rng(0).permutation(self._rows)
         labels = self._dataset.labels()[shuffled]
         firsts = shuffled[np.sort(np.unique(labels, return_index=True)[1])]
         drawn = list(dict.fromkeys([*firsts.tolist(), *shuffled[:_RANDOM_EXAMPLES].tolist()]))[:_RANDOM_EXAMPLES]
         worst = sorted(self._dices, key=self._dices.__getitem__)[:_WORST_EXAMPLES]
-        examples = {"drawn": self._examples(drawn, source, views), "worst": self._examples(worst, source, views)}
+        examples = {"drawn": self._examples(drawn, source, images), "worst": self._examples(worst, source, images)}
 
-        curve = self._segmenter.description.record.curve
-        if curve is None and self._masks:
-            rows = shuffled[labels != self._segmenter.description.settings.background_class][:_IMAGES_FOR_A_CURVE]
-            curve_examples = self._examples(rows.tolist(), source, views)
-            curves = [
-                dice_by_threshold(example.map, example.truth) for example in curve_examples if example.truth is not None
-            ]
-            curve = np.mean(curves, axis=0).tolist() if curves else None
+        description = self._segmenter.description
+        curve, rows = description.record.curve, shuffled[labels != description.settings.background_class]
+        if curve is None and self._truths and source:
+            most = _IMAGES_FOR_A_CURVE // (2 * _SLICES_FOR_AN_EXAMPLE if images.has_cases else 1)
+            masks = self._true_masks(rows[: most // (4 if description.record.probe else 1)].tolist(), images)
+            curve = dice_curve(source, masks, images, self._dataset.labels()).tolist() if masks else None
         return examples, curve
 
-    def _examples(self, rows: list[int], source: MapSource, views: Views) -> list[Example]:
-        segmenter, examples = self._segmenter, []
+    def _true_masks(self, rows: list[int], images: ImageCache) -> TrueMasks:
+        size = self._segmenter.views.height, self._segmenter.views.width
+        return (
+            read_masks(self._truths.again(), rows, images, size).thinned(_SLICES_FOR_AN_EXAMPLE)
+            if self._truths
+            else TrueMasks()
+        )
+
+    def _examples(self, rows: list[int], source: MapSource | None, images: ImageCache) -> list[Example]:
+        """Return an example for each case. Of a volume it shows the slice with the largest true or predicted mask."""
+        segmenter, examples, true_masks = self._segmenter, [], self._true_masks(rows, images)
         settings, record = segmenter.description.settings, segmenter.description.record
-        cases = {self._dataset.cases[row].path: (row, self._dataset.cases[row].label) for row in rows}
-        for batch in read_pictures(views, list(cases), None):
-            images, labels = [picture.reduced for picture in batch], [cases[picture.path][1] for picture in batch]
-            results = zip(batch, labels, source(images, labels), segmenter.probabilities(images), strict=True)
-            for picture, label, small_map, probability in results:
-                size = picture.reduced.size[::-1]
-                full_map = resized(small_map[None], size)[0]
-                has_object = label != settings.background_class
-                proxy = proxy_masks(full_map, record.threshold, settings.uncertain) * has_object
-                truth = at_size(self._masks.read(picture.path, picture.size), size) > 0.5 if self._masks else None
-                prediction = at_size(probability, size) > segmenter.threshold
-                image_dice = self._dices.get(cases[picture.path][0])
-                examples.append(
-                    Example(label, picture.reduced, full_map.numpy(), proxy.numpy(), prediction, truth, image_dice)
+        names = [structure.name for structure in segmenter.structures]
+        for row in rows:
+            truths, label = true_masks.of_cases([row]), self._dataset.cases[row].label
+            cached = np.array([*cached_slices(images, row, settings.sequence).values()], int)
+            if not (
+                pictures := images.read_several(
+                    truths.numbers or evenly_spaced(cached, _SLICES_FOR_AN_EXAMPLE).tolist()
                 )
+            ):
+                continue
+            probabilities = segmenter.per_structure([segmenter.views.reduce(picture) for picture in pictures])
+            areas = np.stack(truths.truths) if np.any(truths.truths) else probabilities
+            image = pictures[shown := int(areas.sum(axis=(1, 2, 3)).argmax())]
+            size, full_map, proxy = image.size[::-1], None, None
+            if source:
+                strongest = resized(per_structure(source(pictures, [label] * len(pictures)))[shown], size).amax(dim=0)
+                has_object = label != settings.background_class
+                full_map, proxy = (
+                    strongest.numpy(),
+                    (proxy_masks(strongest, record.threshold, settings.uncertain) * has_object).numpy(),
+                )
+            truth = cut_at(0.5)(truths.truths[shown], size) if truths else None
+            prediction = segmenter.masks(probabilities[shown], size)
+            examples.append(Example(label, image, full_map, proxy, prediction, truth, self._dices.get(row), names))
         return examples

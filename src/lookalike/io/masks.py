@@ -1,28 +1,25 @@
-"""Finding the ground-truth mask files of images by their names, and reading them. Ambiguous masks are refused."""
+"""Reading the true mask in an image file, and resizing masks. An ambiguous mask is refused."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import zip_longest
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 from scipy.ndimage import maximum_filter, minimum_filter
 
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError
 from lookalike.io.faults import budget
-from lookalike.io.files import MASK_ENDING, absolute, walk, without_suffix
 from lookalike.io.formats import open_picture
 from lookalike.io.raster import Raster, between, top_of
-from lookalike.io.reader import PICTURE_SUFFIXES, UnreadableImage, opened, reading
+from lookalike.io.reader import UnreadableImage, opened, reading
 
 # Resizing and JPEG blur a mask's edge into grey. If more than this share of the image is grey, it is not just an edge.
 _MOST_GREY_SHARE = 0.1
 _JPEG_NOISE = 0.1
 _LOSSY_FORMATS = ("JPEG", "WEBP", "AVIF")
-
-_MOST_FOLDERS_WITH_A_NAME = 100
-"""A name that occurs in the paths of more folders than this is too common to help in finding a mask's folder."""
+_COLOUR = 1 << 24
+"""A colour has the value of its hexadecimal code plus this number, so that no colour equals a grey level."""
 
 
 class UnusableMask(LookalikeError):
@@ -30,11 +27,39 @@ class UnusableMask(LookalikeError):
     name."""
 
 
+@dataclass(frozen=True)
+class Regions:
+    """What a true mask marks in one image."""
+
+    shape: tuple[int, ...]
+    marked: dict[str | int, np.ndarray]
+    """A boolean array (H, W) for each region, under its value in a file or the name of its structure."""
+
+    def union(self) -> np.ndarray:
+        return np.any([np.zeros(self.shape, bool), *self.marked.values()], axis=0)
+
+
+def value_as_text(value: int) -> str:
+    """Return a mask's value as the user writes it: a number, or a colour such as `#ff0000`."""
+    return f"#{value - _COLOUR:06x}" if value >= _COLOUR else str(value)
+
+
+def value_from_text(text: str) -> int:
+    return _COLOUR + int(text[1:], 16) if text.startswith("#") else int(text)
+
+
 def read_mask(file: Path) -> np.ndarray:
     """Return the mask in a file as an upright boolean array of shape (H, W).
 
     The background must be black or transparent, and the object must have one other value.
     """
+    if len((regions := read_regions(file)).marked) > 1:
+        raise _not_two_values(file)
+    return regions.union()
+
+
+def read_regions(file: Path) -> Regions:
+    """Return the upright region of each value or colour in a mask's file, apart from the background."""
     try:
         with opened(file) as stream, reading(file):
             image = open_picture(stream)
@@ -42,14 +67,54 @@ def read_mask(file: Path) -> np.ndarray:
             if image.has_more_pages if isinstance(image, Raster) else getattr(image, "n_frames", 1) > 1:
                 raise UnusableMask(f"{file.name} has several pages")
             lossy = str(image.format).startswith(_LOSSY_FORMATS)
-            values = (
-                _raster_values(image) if isinstance(image, Raster) else _pillow_values(ImageOps.exif_transpose(image))
-            )
+            if isinstance(image, Raster):
+                values, codes = _raster_values(image), _codes_of(image.values())
+            else:
+                upright = ImageOps.exif_transpose(image)
+                values, codes = _pillow_values(upright), _pillow_codes(upright)
     except UnreadableImage as error:
         raise UnusableMask(f"{file.name}: {error.reason}") from error
+    if not lossy and len(labels := _labels_in(codes)) > 1:
+        return Regions(codes.shape, {label: codes == label for label in labels})
     if values is None or not _has_two_levels(values, lossy):
-        raise UnusableMask(f"{file.name} is not a mask of two values, such as 0 and 255")
-    return values > values.max() / 2
+        raise _not_two_values(file)
+    if not (mask := values > values.max() / 2).any():
+        return Regions(mask.shape, {})
+    found, counts = np.unique(codes[mask], return_counts=True)
+    return Regions(mask.shape, {255 if lossy else int(found[counts.argmax()]) or 255: mask})
+
+
+def _not_two_values(file: Path) -> UnusableMask:
+    return UnusableMask(f"{file.name} is not a mask of two values, such as 0 and 255")
+
+
+def _pillow_codes(image: Image.Image) -> np.ndarray:
+    """Return each pixel's exact value: its grey level, its colour, or its index in a palette that starts with black."""
+    is_indexed = image.mode == "P" and not any((image.getpalette() or [])[:3])
+    is_plain = is_indexed or (image.mode.startswith(("I", "F", "L")) and not image.has_transparency_data)
+    return _codes_of(np.atleast_3d(np.asarray(image if is_plain else image.convert("RGBA"))))
+
+
+def _codes_of(pixels: np.ndarray) -> np.ndarray:
+    """Turn pixels (H, W, channels) into one whole number each, which is 0 where they are black or transparent."""
+    if pixels.dtype.kind == "f" and not (np.isfinite(pixels).all() and (pixels % 1 == 0).all()):
+        return np.zeros(pixels.shape[:2], np.int32)
+    codes = pixels[..., 0].astype(np.int32)
+    if pixels.shape[2] > 2 and (pixels[..., :3] != pixels[..., :1]).any():
+        red, green, blue = np.moveaxis(pixels[..., :3].astype(np.int32) >> (8 if pixels.max() > 255 else 0), 2, 0)
+        codes = np.where(red | green | blue, _COLOUR + (red << 16 | green << 8 | blue), 0)
+    return codes if pixels.shape[2] % 2 else codes * (pixels[..., -1] >= pixels[..., -1].max() / 2)
+
+
+def _labels_in(codes: np.ndarray) -> list[int]:
+    """Return the values that mark structures, or none if the pixels are no map of labels on a background of 0."""
+    low, top = codes.min(), codes.max()
+    if low != 0 or ((codes == 0) | (codes == top)).all():
+        return []
+    # The values of a blurred edge fill no area. Small numbers cannot be such an edge, so a single pixel counts.
+    flat = maximum_filter(codes, 3) == minimum_filter(codes, 3)
+    labels = np.unique(codes if top < 128 and flat.mean() > 0.5 else codes[flat])
+    return labels[labels > 0].tolist() if 1 - np.isin(codes, labels).mean() <= _MOST_GREY_SHARE else []
 
 
 def _raster_values(raster: Raster) -> np.ndarray | None:
@@ -101,118 +166,6 @@ def _has_two_levels(values: np.ndarray, lossy: bool) -> bool:
     flat = maximum_filter(values, 3) - minimum_filter(values, 3) <= noise
     third_class = (flat & (values > noise) & (values < top - noise)).any()
     return not third_class and ((values > 0.1 * top) & (values < 0.9 * top)).mean() <= _MOST_GREY_SHARE
-
-
-class Masks:
-    """The mask files in a folder, matched to images by name. A mask file is opened only when it is read."""
-
-    def __init__(self, folder: str | Path, images: Sequence[Path]) -> None:
-        self.folder = absolute(folder)
-        if not self.folder.is_dir():
-            raise LookalikeError(f"The folder {folder} does not exist. Check --masks.")
-        self._image_folders: dict[str, _FolderIndex] = defaultdict(_FolderIndex)
-        self._mask_folders: dict[str, _FolderIndex] = defaultdict(_FolderIndex)
-        self._files: dict[tuple[Path, str], list[Path]] = defaultdict(list)
-        for image in images:
-            self._image_folders[without_suffix(image.name).casefold()].add(image.parent)
-        originals = {image.resolve() for image in images}
-        for file in walk(self.folder):
-            if file.suffix.lower() in PICTURE_SUFFIXES and file.resolve() not in originals:
-                for stem in {file.stem.casefold(), MASK_ENDING.sub("", file.stem).casefold()}:
-                    if stem in self._image_folders and (file.parent, stem) not in self._files:
-                        self._mask_folders[stem].add(file.parent)
-                    self._files[file.parent, stem].append(file)
-        self._all_mask_folders = {_folder_names(parent) for parent in {parent for parent, _ in self._files}}
-
-    def read(self, image: Path, size: tuple[int, int]) -> np.ndarray:
-        """Return the union of an image's masks as a boolean array (H, W). `size` is the image's width and height."""
-        masks = [(file, read_mask(file)) for file in self.files_of(image)]
-        for file, mask in masks:
-            if mask.shape[::-1] != size:
-                raise UnusableMask(f"{file.name} is {mask.shape[1]}×{mask.shape[0]}, the image {size[0]}×{size[1]}")
-        return np.any([mask for _, mask in masks], axis=0)
-
-    def files_of(self, image: Path) -> list[Path]:
-        """Return the mask files of an image, or raise `UnusableMask` if it has none or they are ambiguous.
-
-        If images share a name, as `a/1.png` and `b/1.png` do, the folders decide. The mask's folder must be the best
-        match for the image's folder, and the reverse must hold too.
-        """
-        stem = without_suffix(image.name).casefold()
-        mask_folders = [
-            folder
-            for folder in self._mask_folders[stem].closest(image.parent)
-            if not self._belongs_to_other_images(folder, image)
-        ]
-        if len(mask_folders) > 1:
-            raise UnusableMask(
-                f"it has masks in several folders: {some_of(sorted(folder.name for folder in mask_folders))}"
-            )
-        image_folders = self._image_folders[stem].closest(mask_folders[0]) if mask_folders else []
-        if image.parent not in image_folders:
-            raise UnusableMask("no mask")
-        if len(image_folders) > 1:
-            raise UnusableMask("its mask could also belong to another image of the same name")
-        files = self._files[mask_folders[0], stem]
-        # `a_mask` and `a_mask_1` are parts of one mask, but `a` beside `a_mask` may be a prediction.
-        if len({file.stem.casefold().removeprefix(stem).strip("_-. 0123456789") for file in files}) > 1:
-            raise UnusableMask(f"it has masks of several kinds: {some_of(file.name for file in files)}")
-        return files
-
-    def _belongs_to_other_images(self, mask_folder: Path, image: Path) -> bool:
-        """Return whether another folder of masks mirrors the image's folder better than `mask_folder` does.
-
-        For example, `masks/train` does not hold the mask of `images/test/1.png` if there is a folder `masks/test`.
-        """
-        names, image_names = _folder_names(mask_folder), _folder_names(image.parent)
-        swapped = {
-            (*names[:index], other, *names[index + 1 :])
-            for index in range(len(self.folder.parts), len(names))
-            if names[index] not in image_names
-            for other in image_names
-        }
-        return bool((swapped - {image_names}) & self._all_mask_folders)
-
-
-class _FolderIndex:
-    """A set of folders that can be searched for the folder whose path is most like a given path."""
-
-    def __init__(self) -> None:
-        self._folders: list[Path] = []
-        self._by_name: dict[str, list[int]] = defaultdict(list)
-
-    def add(self, folder: Path) -> None:
-        self._folders.append(folder)
-
-    def closest(self, folder: Path) -> list[Path]:
-        """Return the folder whose path shares the most names with `folder`, or several folders if they tie."""
-        if len(self._folders) < 2:
-            return self._folders
-        if not self._by_name:
-            for index, known_folder in enumerate(self._folders):
-                for name in set(_folder_names(known_folder)):
-                    self._by_name[name].append(index)
-        names = _folder_names(folder)
-        sharing = sorted((self._by_name[name] for name in names if name in self._by_name), key=len)
-        candidates = {
-            index
-            for rank, indices in enumerate(sharing)
-            if not rank or len(indices) <= _MOST_FOLDERS_WITH_A_NAME
-            for index in indices
-        }
-        overlaps = {index: _path_overlap(names, _folder_names(self._folders[index])) for index in sorted(candidates)}
-        best = max(overlaps.values(), default=None)
-        return [self._folders[index] for index, value in overlaps.items() if value == best]
-
-
-def _folder_names(folder: Path) -> tuple[str, ...]:
-    return tuple(part.casefold() for part in folder.parts)
-
-
-def _path_overlap(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[int, int]:
-    """Return how many names two paths share and, to break ties, the length of their common beginning."""
-    start = next((index for index, (a, b) in enumerate(zip_longest(first, second)) if a != b), len(first))
-    return start + len(set(first[start:]) & set(second[start:])), start
 
 
 def at_size(values: np.ndarray, size: Sequence[int]) -> np.ndarray:

@@ -138,6 +138,7 @@ class Series:
             sequence=self._sequence,
             rules=self._rules,
         )
+        volume.dicom_frames = [(slice_.path, slice_.frame) for slice_ in self.slices]
         if self._has_positions:
             volume.origins = np.array([slice_.position for slice_ in self.slices]) @ LPS_TO_RAS[:3, :3]
         return volume

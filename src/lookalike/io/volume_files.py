@@ -80,6 +80,7 @@ def read_volumes(image: AnyImage, rules: ScanRules = "series") -> tuple[list[Vol
                 rules=rules,
             )
             volume.header = file.header
+            volume.states_spacing = file.is_oriented or set(volume.spacing) != {1}
             volumes.append(volume)
         for volume in volumes if are_time_points and volumes[1:] else ():
             volume.share_range(volumes)

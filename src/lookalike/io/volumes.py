@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -95,6 +96,10 @@ class Volume:
 
         The affine assumes even spacing, whereas these positions are exact.
         """
+        self.dicom_frames: list[tuple[Path, int | None]] = []
+        """For a DICOM series, the file of each frame, and its index there if the file has several."""
+        self.states_spacing = affine is not None
+        """Whether the file gives the size of the voxels, so that `spacing` is no assumption."""
         self.as_files: Volume | None = None
         """The same volume in the grey levels that each frame has as a single file, if the model needs those."""
         self._time_points: list[Volume] = []
@@ -149,6 +154,10 @@ class Volume:
             return self.as_files.stored_image(frame, None)
         values = self._frame(frame).astype(np.float32).swapaxes(0, 1)
         return in_each_window(partial(self._show, values, self.shape[:2]), window).convert("RGB")
+
+    def stored_values(self, frame: int) -> np.ndarray:
+        """Return the values (I, J) of a stored frame, before any grey scale is applied."""
+        return self._frame(frame)
 
     @property
     def range(self) -> tuple[float, float]:

@@ -20,7 +20,7 @@ from lookalike.config.segmenter import LENGTHS, SegmentSettings, segment_setting
 from lookalike.data.dataset import Dataset
 from lookalike.data.sampling import BalancedSampler, BatchSettings
 from lookalike.errors import LookalikeError
-from lookalike.io.masks import Masks
+from lookalike.inference.model_folder import read_description
 from lookalike.networks.backbones.family import build_stages
 from lookalike.networks.backbones.sources import Source
 from lookalike.networks.devices import seeded
@@ -284,11 +284,12 @@ def prepare_comparison(
 
     If `mixed` is given, it replaces the run's data. It holds the run's training split, and other images with masks.
     """
+    if read_description(run.model)[0].cases.whole or request.sharpen:
+        raise LookalikeError("`segment compare` needs a run of single images, and cannot sharpen its masks.")
     if mixed is None:
         setup = prepare(run, request, masks, cache, device)
     else:
         plan = plan_segmenter(run, request, device)
         images = decode_dataset(mixed, plan.cached_views, cache)
-        outlined = [case.path for case in mixed.cases if case.split != "train"]
-        setup = set_up(plan, mixed, images, Masks(masks, outlined))
+        setup = set_up(plan, mixed, images, masks, among=[case for case in mixed.cases if case.split != "train"])
     return ComparisonSetup(**vars(setup), has_other_masks=mixed is not None)

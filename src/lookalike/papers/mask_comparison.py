@@ -32,7 +32,7 @@ from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, counted, without_names
 from lookalike.evaluation.compare.cells import code_digest
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
-from lookalike.evaluation.masks import RULE_TITLES, Predict, score_masks
+from lookalike.evaluation.masks import RULE_TITLES, Predict, cut_at, score_masks
 from lookalike.evaluation.other_data import trained_cases, warn_of_validation_images, with_training_cases
 from lookalike.evaluation.run_evaluation import OTHER
 from lookalike.io.masks import at_size
@@ -54,9 +54,10 @@ from lookalike.papers.mask_baselines import (
 from lookalike.segment.job import SegmenterSetup
 from lookalike.segment.maps import AttentionMaps
 from lookalike.segment.prediction import Record
-from lookalike.segment.proxies import GroundTruth, MapSource, read_masks
+from lookalike.segment.proxies import MapSource
 from lookalike.segment.segmenter import Segmenter
 from lookalike.segment.simple import SIMPLE_RULE_NAMES
+from lookalike.segment.truths import sample_of_masks
 from lookalike.settings import Table, flatten, updated
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
@@ -173,10 +174,10 @@ class RowScorer:
     def __init__(self, setup: ComparisonSetup, on: Split) -> None:
         assert setup.masks
         self._setup, self._trainer, self._on = setup, setup.trainer, on
-        self._truths = truths = GroundTruth(setup.dataset, setup.masks, setup.trainer.images.views)
+        self._truths = truths = setup.masks.again()
         rules = self._trainer.simple_rules
         listed = truths.listed(setup.dataset.rows(on))
-        scores = score_masks(truths, listed, lambda batch, _: np.zeros((len(batch), 1, 1)), 0.5, rules)
+        scores = score_masks(truths, listed, lambda batch, _: np.zeros((len(batch), 1, 1)), cut_at(0.5), rules)
         truths.tell_unusable(len(scores.rows), f"{on} images")
         self._scored = scores.rows.tolist()
         self._is_clean = ~np.isin(scores.rows, leaked_rows(setup.dataset, on))
@@ -194,9 +195,8 @@ class RowScorer:
             for name, metrics in self._rules.items()
         ]
         shown = np.random.default_rng(0).permutation(scores.rows[scores.has_object])[:_EXAMPLES].tolist()
-        pictures = [pair for batch in truths.batches(shown) for pair in batch]
-        self.examples = [(picture.reduced, truths.mask(picture)) for _, picture in pictures]
-        self._example_labels = [setup.dataset.cases[row].label for row, _ in pictures]
+        self.examples = [(one.read(), one.regions.union()) for one in truths.each(shown)]
+        self._example_labels = [setup.dataset.cases[row].label for row in shown]
 
     def conditions(self) -> dict[str, Any]:
         """Return the model, split, data and settings of this comparison.
@@ -260,7 +260,10 @@ class RowScorer:
 
     def stored(self, segmenter: Segmenter) -> dict[str, Any]:
         """Return the row for the run's existing segmenter, which needs no training."""
-        seen = "" if segmenter.description.record.masks_seen else ", which saw no mask"
+        record = segmenter.description.record
+        seen = "" if record.masks_seen else ", which saw no mask"
+        if record.masks_learned_from:
+            seen = f", which learned from {counted(record.masks_learned_from, 'drawn mask')}"
         return self._refined(f"The run's segmenter{seen}", segmenter, exact=True)
 
     def _supervised(self) -> Segmenter:
@@ -270,9 +273,8 @@ class RowScorer:
         """
         trainer, setup = self._trainer, self._setup
         assert setup.masks and trainer.true_masks
-        truths = GroundTruth(setup.dataset, setup.masks, trainer.images.views)
         rows = setup.dataset.rows(WITH_MASKS) if setup.has_other_masks else trainer.train
-        masks = read_masks(truths, rows, trainer.size, "training")
+        masks = sample_of_masks(setup.masks.again(), rows, trainer.images, trainer.size, "training")
         targets, seen = torch.from_numpy(np.stack(masks.truths)), len(masks.rows) + len(trainer.true_masks.rows)
         record = Record(masks_seen=seen, proxies=0, steps=0, threshold=0.5, chosen_by="setting")
         return trainer.from_targets(np.array(masks.rows), targets.__getitem__, record, _deadline_of(trainer.settings))
@@ -289,7 +291,7 @@ class RowScorer:
         return {"name": title, "refined": metrics, "steps": record.steps, "examples": {"predictions": drawn}}
 
     def _metrics(self, predict: Predict, threshold: float) -> Metrics:
-        scores, dataset = score_masks(self._truths, self._scored, predict, threshold), self._setup.dataset
+        scores, dataset = score_masks(self._truths, self._scored, predict, cut_at(threshold)), self._setup.dataset
         return self._with_leaks(
             scores.among(self._is_clean).metrics("model", dataset), scores.metrics("model", dataset)
         )

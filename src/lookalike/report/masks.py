@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from PIL import Image
 
 from lookalike.console import note
 from lookalike.data.class_names import ClassNames
 from lookalike.errors import counted
 from lookalike.evaluation.masks import RULE_TITLES, Example
+from lookalike.io.mask_writing import COLOURS, colour_of
 from lookalike.io.masks import at_size
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.overlap import THRESHOLDS
@@ -57,8 +59,10 @@ def threshold_curves(curves: Mapping[str, tuple[Sequence[float], float]]) -> Fig
 
 
 def examples_plot(examples: Sequence[Example], class_names: ClassNames) -> Figure:
+    structures = examples[0].structures
     labels = PlotLabels(class_names(example.label) for example in examples)
-    titles = ["Image", "Map", "Proxy mask", "Prediction", *(["Truth"] if examples[0].truth is not None else [])]
+    has_maps, has_truths = examples[0].map is not None, examples[0].truth is not None
+    titles = ["Image", *["Map", "Proxy mask"] * has_maps, "Prediction", *["Truth"] * has_truths]
     figure, grid = _grid(len(examples), len(titles), examples[0].image)
     for line, example in zip(grid, examples, strict=True):
         line[0].imshow(example.image)
@@ -66,14 +70,25 @@ def examples_plot(examples: Sequence[Example], class_names: ClassNames) -> Figur
             labels(class_names(example.label), 16)
             + ("" if example.dice is None else f"\nDice {100 * example.dice:.0f}")
         )
-        drawn = line[1].imshow(example.map, cmap="magma", vmin=0, vmax=1)
-        line[2].imshow(example.proxy, cmap="gray", vmin=0, vmax=1)
-        line[3].imshow(with_outline(example.image, example.prediction))
+        if example.map is not None and example.proxy is not None:
+            drawn = line[1].imshow(example.map, cmap="magma", vmin=0, vmax=1)
+            line[2].imshow(example.proxy, cmap="gray", vmin=0, vmax=1)
+        line[titles.index("Prediction")].imshow(with_outline(example.image, example.prediction))
         if example.truth is not None:
-            line[4].imshow(with_outline(example.image, example.truth))
+            line[-1].imshow(with_outline(example.image, example.truth))
     for axes, title in zip(grid[0], titles, strict=True):
         axes.set_title(title, fontsize=10)
-    figure.colorbar(drawn, cax=grid[-1, 1].inset_axes((0.1, -0.2, 0.8, 0.08)), orientation="horizontal", label="Map")
+    if has_maps:
+        figure.colorbar(
+            drawn, cax=grid[-1, 1].inset_axes((0.1, -0.2, 0.8, 0.08)), orientation="horizontal", label="Map"
+        )
+    if structures[1:]:
+        names = PlotLabels(structures)
+        keys = [
+            Patch(color=np.divide(colour_of(k), 255).tolist(), label=names(name, 20))
+            for k, name in enumerate(structures[: len(COLOURS)])
+        ]
+        figure.legend(handles=keys, loc="outside upper center", ncols=4)
     return figure
 
 
@@ -104,19 +119,55 @@ def _grid(lines: int, columns: int, image: Image.Image) -> tuple[Figure, np.ndar
     return figure, grid
 
 
+def supervision_sentence(training: Mapping[str, Any]) -> str:
+    """Say how many true masks a segmenter learned from, so that nobody takes it for weakly supervised."""
+    if learned := training["masks_learned_from"]:
+        return f"The segmenter learned from {counted(learned, 'true mask')}, so it is not weakly supervised."
+    return "The segmenter learned from class labels, and from 0 true masks."
+
+
+def training_sentences(training: Mapping[str, Any]) -> list[str]:
+    """Describe a segmenter's training from its record, for the terminal and the report."""
+    sentences, kind = [supervision_sentence(training)], (training["probe"] or {}).get("maps", "attention")
+    source = "of attention" if kind == "attention" else "learned from the drawn masks"
+    if training["proxies"] and (training["probe"] or not training["masks_learned_from"]):
+        sentences.append(
+            f"The U-Net trained on {counted(training['proxies'], 'proxy mask')}, which are maps {source}, cut at a "
+            f"threshold of {training['threshold']:.2f}."
+        )
+    if training["sharpened"]:
+        sentences.append(f"SAM sharpened {training['sharpened']:,} of them.")
+    if training["masks_seen"]:
+        seen = counted(training["masks_seen"], "held-out true mask")
+        sentences.append(f"{seen} helped to choose the thresholds and the U-Net's checkpoint.")
+    if estimate := training["cross_validation"]:
+        low, high = (100 * end for end in estimate["interval"])
+        sentences.append(
+            f"Cross-validation over {counted(estimate['masks'], 'drawn mask')} with an object gives the proxy masks "
+            f"a Dice of {100 * estimate['dice']:.0f}, with a 95% interval from {low:.0f} to {high:.0f}. The U-Net was "
+            "not cross-validated, and may do better or worse."
+        )
+    elif training["probe"]:
+        sentences.append("The drawn masks with an object all belong to one group, so no Dice could be cross-validated.")
+    return sentences
+
+
 def mask_tables(metrics: dict[str, Any], class_name: Callable[[str], str] = str) -> list[TextTable]:
     if "dice" not in metrics:
         return leak_tables(metrics)
     systems = {"Model": metrics} | {RULE_TITLES[name]: scores for name, scores in metrics["simple"].items()}
-    header, counts = ["%", "Dice", "IoU"], f"{counted(metrics['images'], 'image')}"
+    unit = metrics["unit"]
+    header, counts = ["%", "Dice", "IoU"], counted(metrics["images"], unit)
     rows = [[Cell(name), metric_cell(scores, "dice"), metric_cell(scores, "iou")] for name, scores in systems.items()]
     if _some_masks_are_empty(metrics):
         header.append(f"Dice of the {metrics['with_object']['images']:,} with an object")
         for row, scores in zip(rows, systems.values(), strict=True):
             row.append(metric_cell(scores["with_object"], "dice"))
+    if without := metrics.get("without_object"):
+        counts += f"; {without['empty']:.0%} of the {without['images']:,} without an object get an empty mask"
     if unusable := len(metrics["unusable_masks"]):
         counts += f"; {unusable:,} more have no usable mask"
-    tables = [TextTable(f"Masks of the {SPLIT_NAMES[metrics['split']]} images ({counts})", header, rows)]
+    tables = [TextTable(f"Masks of the {SPLIT_NAMES[metrics['split']]} {unit}s ({counts})", header, rows)]
     classes = [
         [
             Cell(class_name(label)),
@@ -127,7 +178,18 @@ def mask_tables(metrics: dict[str, Any], class_name: Callable[[str], str] = str)
         for label, scores in metrics["per_class"].items()
     ]
     if classes:
-        tables.append(TextTable("Masks of each class", ["Class", "Images", "Dice", "IoU"], classes))
+        tables.append(TextTable("Masks of each class", ["Class", f"{unit.title()}s", "Dice", "IoU"], classes))
+    present = {name: scores["with_object"] for name, scores in metrics.get("per_structure", {}).items()}
+    if structures := [
+        [
+            Cell(name),
+            Cell(f"{scores['images'] if scores else 0:,}"),
+            *(metric_cell(scores or {}, key) for key in ("dice", "iou")),
+        ]
+        for name, scores in present.items()
+    ]:
+        header = ["Structure", f"{unit.title()}s that show it", "Dice", "IoU"]
+        tables.append(TextTable("Masks of each structure, where it is present", header, structures))
     return [*tables, *leak_tables(metrics)]
 
 
@@ -212,6 +274,7 @@ def with_mask_section(page: str, run: RunFolder) -> str:
     section = render(
         "masks.html",
         metrics=metrics,
+        sentences=training_sentences(metrics["training"]),
         split=SPLIT_NAMES[metrics["split"]],
         tables=mask_tables(metrics, ClassNames.read(run.model)) if "unusable_masks" in metrics else [],
         pictures={

@@ -1,7 +1,6 @@
 """Prepare the training of a run's segmenter, and run it from the start or from a checkpoint."""
 
 import hashlib
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lookalike.cache.images import ImageCache
+from lookalike.cache.images import ImageCache, decode_dataset
 from lookalike.cache.run_data import open_run_data
 from lookalike.config.options import JobOptions
 from lookalike.config.request import refuse_other_settings
@@ -20,35 +19,44 @@ from lookalike.config.segmenter import (
     seconds_for_training,
     segment_settings,
 )
-from lookalike.console import note
-from lookalike.data.dataset import Dataset
+from lookalike.console import note, warn
+from lookalike.data.cases import CaseKind
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.reading import label_for_segmenter
 from lookalike.data.views import Views, ViewSettings
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.inference.description import Description
 from lookalike.io.files import absolute
-from lookalike.io.masks import Masks
+from lookalike.io.structures import parse_structures
 from lookalike.networks.backbones.sources import Source
 from lookalike.networks.devices import Runtime, choose_runtime
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.network import Network
 from lookalike.networks.saving import load_network
+from lookalike.segment.drawings import Drawings, add_gallery_cases, read_drawings
 from lookalike.segment.maps import AttentionMaps, fit_evidence
 from lookalike.segment.prediction import Record
-from lookalike.segment.proxies import BATCH, GroundTruth, read_masks
-from lookalike.segment.segmenter import Segmenter, open_segmenter
+from lookalike.segment.probe import ProbeMaps, fit_probe
+from lookalike.segment.proxies import MapSource
+from lookalike.segment.sam import require_sam
+from lookalike.segment.segmenter import EVIDENCE, PROBE, Segmenter, open_segmenter
 from lookalike.segment.simple import SimpleRules, best_rules
 from lookalike.segment.trainer import Proxies, SegmenterTrainer
+from lookalike.segment.truths import GroundTruth, TrueMasks, sample_of_masks
 from lookalike.settings import Table, parse_settings, updated
 from lookalike.storage.atomic import remove_unfinished
 from lookalike.storage.cache import Cache
+from lookalike.storage.mask_log import learned_from
 from lookalike.storage.run_folder import RunFolder, cache_of
 from lookalike.training.checkpoint import Checkpoints, read_checkpoint, write_checkpoint
 
-_MOST_VALIDATION_MASKS = 400
+_MOST_VALIDATION_MASKS, _MOST_VALIDATION_SLICES = 400, 800
+# From this many drawn images on, the U-Net learns more from them alone than the probe's proxy masks could add.
+_ENOUGH_DRAWN_IMAGES = 300
 
 # These limits apply separately to the images with an object and to the images of the background class.
 _MOST_EVIDENCE_IMAGES, _MOST_EVIDENCE_VALUES = 500, 100_000_000
+_EVIDENCE_SLICES = 12
 
 
 @dataclass(frozen=True)
@@ -73,16 +81,27 @@ class SegmenterSetup:
 
     network: Network
     dataset: Dataset
-    masks: Masks | None
+    masks: GroundTruth | None
+    """The source of the masks that choose the thresholds and the checkpoint."""
     trainer: SegmenterTrainer
 
+    @property
+    def learned_digests(self) -> set[str]:
+        """The digests of the cases whose true masks the segmenter learns from."""
+        return {self.dataset.cases[row].digest for row in self.trainer.drawn.cases}
+
+    @property
+    def validation_digests(self) -> set[str]:
+        return {self.dataset.cases[row].digest for row in (self.trainer.true_masks or TrueMasks()).cases}
+
     def fingerprint(self) -> str:
-        """Return a hash that changes whenever the model, the images or the validation masks change."""
-        masks = self.trainer.true_masks
+        """Return a hash that changes whenever the model, the images, the validation masks or the drawings change."""
+        masks, drawn = self.trainer.true_masks, self.trainer.drawn
         inputs = TorchEncoder(self.network).identity, self.trainer.images.digests, masks and masks.rows
-        return hashlib.sha256(
-            repr(inputs).encode() + np.packbits(masks.truths if masks else False).tobytes()
-        ).hexdigest()
+        digest = hashlib.sha256(repr(inputs).encode() + np.packbits(masks.truths if masks else False).tobytes())
+        for number, truth in zip(drawn.numbers, drawn.truths, strict=True):
+            digest.update(repr(number).encode() + np.packbits(truth).tobytes())
+        return digest.hexdigest()
 
 
 def label_for_masks(dataset: Dataset, model: Description, settings: SegmentSettings) -> None:
@@ -91,42 +110,61 @@ def label_for_masks(dataset: Dataset, model: Description, settings: SegmentSetti
 
 
 def prepare(
-    run: RunFolder, request: SegmentSettings, masks: Path | None, cache: Cache, device: str | None
+    run: RunFolder,
+    request: SegmentSettings,
+    masks: Path | None,
+    cache: Cache,
+    device: str | None,
+    drawings: Drawings | None = None,
 ) -> SegmenterSetup:
     """Set up a segmenter's training on the data that the run was trained on. `masks` is the folder of true masks."""
     plan = plan_segmenter(run, request, device)
     dataset, images = open_run_data(run, plan.cached_views, cache, "val" if masks else "train")
-    return set_up(plan, dataset, images, Masks(masks, [case.path for case in dataset.cases]) if masks else None)
+    if drawings and add_gallery_cases(run, dataset, TorchEncoder(plan.network).identity, drawings, plan.cached_views):
+        images = decode_dataset(dataset, plan.cached_views, cache)
+    return set_up(plan, dataset, images, masks, drawings=drawings)
 
 
 def plan_segmenter(run: RunFolder, request: SegmentSettings, device: str | None) -> SegmenterPlan:
     runtime = choose_runtime(device)
     network = load_network(run.model).to(runtime.device)
-    if network.description.cases.whole:
-        raise LookalikeError(
-            "A segmenter needs a label for each single image, but this run was trained on cases of many images, "
-            "such as volumes, with one label for each case. Train a new run with --case none, on data in which each "
-            "image has a label, and make the segmenter from that run."
-        )
     settings = resolve_segmenter(request, network.description, runtime)
+    if settings.sharpen:
+        require_sam()
     views = updated(network.description.views, image_size=settings.image_size, evaluation="whole")
     return SegmenterPlan(network, settings, views, find_encoder(settings), runtime)
 
 
-def set_up(plan: SegmenterPlan, dataset: Dataset, images: ImageCache, masks: Masks | None) -> SegmenterSetup:
-    """Read the true masks of the validation images, and build the trainer."""
-    settings, encoder = plan.settings, plan.encoder
-    assert settings.image_size
-    label_for_masks(dataset, plan.network.description, settings)
-    true_masks, rules = None, SimpleRules()
+def set_up(
+    plan: SegmenterPlan,
+    dataset: Dataset,
+    images: ImageCache,
+    masks: Path | None,
+    among: list[Case] | None = None,
+    drawings: Drawings | None = None,
+) -> SegmenterSetup:
+    """Read the drawn masks and the validation masks, and build the trainer. `masks` belong to the cases `among`."""
+    settings, encoder, model = plan.settings, plan.encoder, plan.network.description
+    size = settings.image_size
+    assert size
+    label_for_masks(dataset, model, settings)
+    structures, drawn, validation, truths = parse_structures(settings.structures), TrueMasks(), None, None
+    train = np.intersect1d(dataset.rows("train"), np.flatnonzero(dataset.labels() != ""))
+    if drawings:
+        read = read_drawings(drawings, dataset, images, settings, holds_out=not masks)
+        structures, drawn, train = list(read.truths.structures or ()), read.learned, read.undrawn
+        settings = updated(settings, background_class=settings.background_class or read.background_class)
+        validation, truths = (read.held_out, read.truths) if read.held_out else (None, None)
+    elif structures[1:]:
+        raise LookalikeError("Class labels alone give one foreground. To learn several structures, pass --learn-from.")
     if masks:
-        truths = GroundTruth(dataset, masks, images.views)
-        true_masks = read_masks(truths, dataset.rows("val"), settings.image_size, "validation", _MOST_VALIDATION_MASKS)
-        pairs = [(row, truth) for row, truth in zip(true_masks.rows, true_masks.truths, strict=True) if truth.any()]
-        if not pairs:
-            raise LookalikeError(f"All masks of the validation images in {masks.folder} are empty. Check --masks.")
-        frames = [images[row].resize(settings.image_size[::-1]) for row, _ in pairs]
-        rules = best_rules(frames, [truth for _, truth in pairs])
+        truths = GroundTruth(dataset, masks, images.views, structures, sequence=settings.sequence, among=among)
+        most = _MOST_VALIDATION_MASKS // (10 if images.has_cases else 1)
+        validation = sample_of_masks(truths, dataset.rows("val"), images, size, "validation", most)
+        if not np.any(validation.truths):
+            raise LookalikeError(f"All masks of the validation images in {masks} are empty. Check --masks.")
+    if validation:
+        validation = validation.thinned(max(1, _MOST_VALIDATION_SLICES // len(validation.cases)))
     trainer = SegmenterTrainer(
         settings=settings,
         views=plan.views,
@@ -134,19 +172,36 @@ def set_up(plan: SegmenterPlan, dataset: Dataset, images: ImageCache, masks: Mas
         encoder_weights=encoder.weights if encoder else None,
         images=images,
         labels=dataset.labels(),
-        train=np.intersect1d(dataset.rows("train"), np.flatnonzero(dataset.labels() != "")),
-        true_masks=true_masks,
-        simple_rules=rules,
+        train=train,
+        true_masks=validation,
+        simple_rules=_tuned_rules(validation or drawn, images, size),
         runtime=plan.runtime,
+        drawn=drawn,
+        structures=tuple(structures),
+        cases=model.cases if model.cases.whole else CaseKind(),
     )
-    return SegmenterSetup(plan.network, dataset, masks, trainer)
+    return SegmenterSetup(plan.network, dataset, truths, trainer)
+
+
+def _tuned_rules(masks: TrueMasks, images: ImageCache, size: tuple[int, int]) -> SimpleRules:
+    shown = masks.at([place for place, truth in enumerate(masks.truths) if truth.any()][:_MOST_VALIDATION_MASKS])
+    frames = [images.image(number).resize(size[::-1]) for number in shown.numbers]
+    return best_rules(frames, [truth.max(axis=0) for truth in shown.truths]) if shown else SimpleRules()
+
+
+def map_source(network: Network, segmenter: Segmenter, runtime: Runtime) -> MapSource | None:
+    """Return the source of the maps that became a segmenter's proxy masks, or None if it learned without maps."""
+    settings, record = segmenter.description.settings, segmenter.description.record
+    attention = AttentionMaps(network, settings, runtime, segmenter.map_weights.get(EVIDENCE))
+    if record.probe:
+        return ProbeMaps(attention, segmenter.map_weights[PROBE], record.probe)
+    return None if record.masks_learned_from else attention
 
 
 @dataclass(frozen=True)
 class Trained:
     segmenter: Segmenter
     setup: SegmenterSetup
-    source: AttentionMaps
 
 
 def finished_segmenter(run: RunFolder, overrides: Table) -> Segmenter | None:
@@ -165,7 +220,13 @@ def finished_segmenter(run: RunFolder, overrides: Table) -> Segmenter | None:
 
 
 def train_unet(
-    run: RunFolder, masks: Path | None, overrides: Table, options: JobOptions, resume: bool, started: float
+    run: RunFolder,
+    masks: Path | None,
+    learn_from: Path | None,
+    overrides: Table,
+    options: JobOptions,
+    resume: bool,
+    started: float,
 ) -> Trained:
     """Train the run's segmenter, or resume its training, and return it without saving it.
 
@@ -182,15 +243,28 @@ def train_unet(
         refuse_other_settings(repeated, checkpoint["asked"], checkpoint["settings"], run.segmenter)
         request, started = parse_settings(SegmentSettings, checkpoint["settings"]), started - checkpoint["seconds"]
         masks = masks or (Path(checkpoint["masks"]) if checkpoint["masks"] else None)
+        learn_from = learn_from or (Path(checkpoint["learn_from"]) if checkpoint.get("learn_from") else None)
 
-    setup = prepare(run, request, masks, cache_of(run, options.get("cache_dir")), options.get("device"))
+    drawings = Drawings(learn_from) if learn_from else None
+    if not drawings and not run.read_manifest().history:
+        raise LookalikeError(
+            f"Without drawn masks, a segmenter needs a run that was trained on labels, but {run.path} was not. Pass "
+            "--learn-from with a folder of a few masks, or train a run on labelled images first."
+        )
+    setup = prepare(run, request, masks, cache_of(run, options.get("cache_dir")), options.get("device"), drawings)
     trainer, deadline, fingerprint = setup.trainer, started + seconds_for_training(request), setup.fingerprint()
     if checkpoint.setdefault("fingerprint", fingerprint) != fingerprint:
         raise LookalikeError(
             f"The model, images or masks have changed since {run.segmenter} began training, so it cannot be "
             "resumed. Start again with --overwrite."
         )
+    if lost := len(learned_from(run) - setup.learned_digests - setup.validation_digests):
+        warn(
+            f"The earlier segmenter learned from {counted(lost, 'mask')} that this training does not use. To keep "
+            "learning from a folder of masks, repeat --learn-from."
+        )
     checkpoint |= {"settings": trainer.settings.model_dump(mode="json"), "masks": masks and str(absolute(masks))}
+    checkpoint["learn_from"] = learn_from and str(absolute(learn_from))
     if "maps" not in checkpoint:
         # Computing the maps takes minutes. Write a checkpoint first, so that --resume after an interruption continues
         # this training and not an earlier one.
@@ -201,38 +275,55 @@ def train_unet(
     segmenter = trainer.from_proxies(
         proxies, deadline, Checkpoints(run.segmenter_checkpoint, started, checkpoint), state
     )
-    segmenter.evidence = checkpoint["evidence"]
-    return Trained(
-        segmenter, setup, AttentionMaps(setup.network, trainer.settings, trainer.runtime, checkpoint["evidence"])
-    )
+    segmenter.map_weights = {key: checkpoint[key] for key in (EVIDENCE, PROBE) if checkpoint.get(key) is not None}
+    return Trained(segmenter, setup)
 
 
 def _make_proxies(setup: SegmenterSetup, deadline: float) -> dict[str, Any]:
-    """Compute the attention maps that become proxy masks, and their threshold, as entries for the checkpoint.
+    """Compute the maps that become proxy masks, and their threshold, as entries for the checkpoint.
 
     They are stored because the number of maps depends on the clock, so a resumed training could not recreate them.
     """
-    trainer, settings = setup.trainer, setup.trainer.settings
-    source = AttentionMaps(setup.network, settings, trainer.runtime)
-    if settings.background_class and settings.spread:
-        source.evidence = _fit_background_evidence(source, trainer)
-    proxies = trainer.proxies(source, deadline)
+    trainer, settings, probe = setup.trainer, setup.trainer.settings, None
+    attention = AttentionMaps(setup.network, settings, trainer.runtime)
+    needs_maps = not (trainer.true_masks and len(trainer.drawn) >= _ENOUGH_DRAWN_IMAGES)
+    rows = np.random.default_rng(settings.seed).permutation(np.union1d(trainer.train, trainer.drawn.cases).astype(int))
+    empty = rows[trainer.labels[rows] == settings.background_class]
+    others = rows[~np.isin(trainer.labels[rows], ["", settings.background_class or ""])]
+    if needs_maps and settings.spread and len(empty) and len(others):
+        attention.evidence = _fit_background_evidence(attention, trainer, others, empty)
+    if needs_maps and trainer.drawn:
+        drawn = trainer.drawn.of_cases(np.setdiff1d(trainer.drawn.cases, empty))
+        without_object = [n for batch in trainer.batches_of(empty[:_MOST_EVIDENCE_IMAGES], 3) for n in batch.tolist()]
+        knows_classes = setup.network.subspaces.knows_classes or attention.evidence is not None
+        probe = fit_probe(attention, trainer.images, drawn, without_object, setup.dataset.groups(), knows_classes)
+    source = probe.source if probe else attention if needs_maps else None
+    proxies = trainer.proxies(source, deadline, probe.threshold if probe else None)
+    if settings.sharpen:
+        proxies = trainer.sharpened(proxies, deadline)
+    record = updated(
+        proxies.record, probe=probe and probe.source.record, cross_validation=probe and probe.cross_validation
+    )
     return {
-        "evidence": source.evidence,
-        "rows": proxies.rows,
+        EVIDENCE: attention.evidence,
+        PROBE: probe and probe.source.weights,
+        "rows": proxies.numbers,
         "maps": proxies.maps,
-        "record": proxies.record.model_dump(mode="json"),
+        "record": record.model_dump(mode="json"),
     }
 
 
-def _fit_background_evidence(source: AttentionMaps, trainer: SegmenterTrainer) -> torch.Tensor:
-    """Fit the score that tells objects from the background class, on a random sample of the training images."""
-    rows = np.random.default_rng(trainer.settings.seed).permutation(trainer.train)
-    empty = trainer.labels[rows] == trainer.settings.background_class
-    values = source.positions([trainer.images[rows[0]]])[1].numel()
-    most = min(_MOST_EVIDENCE_IMAGES, _MOST_EVIDENCE_VALUES // values + 1)
-    rows = np.concatenate([rows[~empty][:most], rows[empty][:most]])
-    batches = ([trainer.images[row] for row in batch] for batch in np.array_split(rows, math.ceil(len(rows) / BATCH)))
+def _fit_background_evidence(
+    source: AttentionMaps, trainer: SegmenterTrainer, with_object: np.ndarray, empty: np.ndarray
+) -> torch.Tensor:
+    """Fit the score that tells objects from the background class, on the first of the cases of each kind."""
+    slices = _EVIDENCE_SLICES if trainer.images.has_cases else 1
+    values = source.positions([trainer.images[with_object[0]]])[1].numel()
+    most = max(1, min(_MOST_EVIDENCE_IMAGES, _MOST_EVIDENCE_VALUES // values + 1) // slices)
+    kinds = [trainer.batches_of(rows[:most], slices) for rows in (with_object, empty)]
+    if trainer.images.has_cases:  # A short volume repeats its slices, so that all volumes have equally many positions.
+        kinds = [[np.resize(numbers, slices) for numbers in batches] for batches in kinds]
+    batches = (trainer.images.read_several(numbers.tolist()) for batches in kinds for numbers in batches)
     attention, features = map(torch.cat, zip(*map(source.positions, batches), strict=True))
-    has_object = trainer.labels[rows] != trainer.settings.background_class
-    return fit_evidence(features, attention, torch.as_tensor(has_object, device=features.device))
+    has_object = torch.arange(len(features), device=features.device) < sum(map(len, kinds[0])) // slices
+    return fit_evidence(features, attention, has_object, slices)

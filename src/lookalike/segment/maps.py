@@ -16,6 +16,7 @@ from lookalike.networks.devices import Runtime
 from lookalike.networks.network import Network
 from lookalike.networks.pixels import average_pooled
 from lookalike.networks.positions import position_shares
+from lookalike.segment.truths import BATCH
 from lookalike.segment.unet import flips_of, frames_of, resized, stretched
 
 _FEATURE_TEMPERATURE, _FEATURE_ROUNDS = 0.2, 3
@@ -27,6 +28,8 @@ _OFFSETS = [(y * reach, x * reach) for reach in _NEIGHBOUR_DISTANCES for y in (-
 
 _TOP_SHARE, _DECAY = 0.05, 0.2
 _STEPS, _FIRST_STEPS = 150, 30
+# A grid with fewer positions than this is too coarse to learn outlines on, so its image is also seen in four tiles.
+_ENOUGH_POSITIONS, _WEIGHT_OF_COLOURS = 400, 3
 
 
 def along_features(maps: Tensor, features: Tensor) -> Tensor:
@@ -63,7 +66,8 @@ def _neighbours(values: Tensor) -> list[Tensor]:
 class AttentionMaps:
     """Makes maps of where the object lies from the attention of a run's model.
 
-    Called with images and their class names, it returns maps (B, h, w) with values from 0 to 1.
+    Called with images and their class names, it returns maps (B, h, w) with values from 0 to 1. For a model of cases of
+    many images, the images must be those of one case. Then only the images that matter most get full maps.
     """
 
     def __init__(
@@ -73,11 +77,18 @@ class AttentionMaps:
         self.evidence = None if evidence is None else evidence.to(runtime.device)
 
     def __call__(self, images: Sequence[Image.Image], labels: Sequence[str]) -> Tensor:
+        batches = (images[start : start + BATCH] for start in range(0, len(images), BATCH))
+        maps, relevance = map(torch.cat, zip(*map(self._maps_and_relevance, batches), strict=True))
+        return maps * _stretched_over_images(relevance) if self._network.description.cases.whole else maps
+
+    def _maps_and_relevance(self, images: Sequence[Image.Image]) -> tuple[Tensor, Tensor]:
+        """Return the maps (B, h, w), and a score (B,) of how much each image matters within its case."""
         pixels, flips = self._pixels(images), flips_of(self._network.description.views, self._settings.flips)
-        per_flip = [[part.flip(axes) for part in self._attention_and_features(pixels.flip(axes))] for axes in flips]
-        maps = torch.stack([attention for attention, _ in per_flip]).mean(dim=0)
+        outputs = [self._attention_and_features(pixels.flip(axes)) for axes in flips]
+        per_flip = [[part.flip(axes) for part in output[:2]] for output, axes in zip(outputs, flips, strict=True)]
+        maps, relevance = torch.stack([attention for attention, _ in per_flip]).mean(dim=0), outputs[0][2]
         if not self._settings.spread:
-            return (stretched(maps) if self._settings.scale_maps else maps).cpu()
+            return (stretched(maps) if self._settings.scale_maps else maps).cpu(), relevance.cpu()
         features = per_flip[0][1].flatten(1, 2)
         maps = along_features(maps, features)
         # Release 0.1.0 mistook the rows of a Swin feature map for channels. Evidence weights stored by it have the
@@ -90,41 +101,80 @@ class AttentionMaps:
             # Spreading leaks from a small object into the whole organ. Multiplying by the scores again removes that
             # leak.
             maps = stretched(along_features(maps * scores.clamp(min=0), features) * scores.clamp(min=0))
-        return along_colours(maps, pixels).cpu()
+            relevance = scores.flatten(1).topk(_top_count(features.shape[1])).values.mean(dim=1)
+        return along_colours(maps, pixels).cpu(), relevance.cpu()
 
     def positions(self, images: Sequence[Image.Image]) -> tuple[Tensor, Tensor]:
-        """Return the attention (B, h·w) and the features (B, h·w, C) at every position of the images."""
-        attention, features = self._attention_and_features(self._pixels(images))
+        """Return the attention (B, h·w) and the features (B, h·w, C) at every position of the images.
+
+        The images of a case count as one image with all their positions.
+        """
+        attention, features, relevance = self._attention_and_features(self._pixels(images))
+        if self._network.description.cases.whole:
+            return (attention * _stretched_over_images(relevance)).flatten()[None], features.flatten(0, 2)[None]
         return attention.flatten(1), features.flatten(1, 2)
+
+    def fine_features(self, images: Sequence[Image.Image]) -> Tensor:
+        """Return features (B, h, w, C) on a grid that is fine enough to learn outlines on.
+
+        They join the middle and last features of the whole image and of its enlarged quarters, and the colours.
+        """
+        pixels, (height, width) = self._pixels(images), (self._network.views.height, self._network.views.width)
+        features = self._all_features(pixels)
+        if features.shape[2] * features.shape[3] < _ENOUGH_POSITIONS:
+            enlarged = frames_of(images, (2 * height, 2 * width)).to(pixels.device)
+            rows = [[self._all_features(tile) for tile in row.chunk(2, dim=2)] for row in enlarged.chunk(2, dim=1)]
+            tiles = torch.cat([torch.cat(row, dim=3) for row in rows], dim=2)
+            features = torch.cat([resized(features, tiles.shape[2:]), tiles], dim=1)
+        colours = average_pooled(pixels.permute(0, 3, 1, 2) / 64, features.shape[2:])
+        return torch.cat([features, _WEIGHT_OF_COLOURS * colours], dim=1).permute(0, 2, 3, 1).contiguous().cpu()
+
+    @torch.no_grad()
+    def _all_features(self, pixels: Tensor) -> Tensor:
+        with self._runtime.autocast():
+            last, middle = self._network.features(self._network.frozen(pixels))
+        both = torch.cat([layer_norm(part.float(), part.shape[2:]) for part in (middle, last.positions)], dim=2)
+        return both.transpose(1, 2).unflatten(2, last.shape)
 
     def _pixels(self, images: Sequence[Image.Image]) -> Tensor:
         return frames_of(images, (self._network.views.height, self._network.views.width)).to(self._runtime.device)
 
     @torch.no_grad()
-    def _attention_and_features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the attention (B, h, w) and the features (B, h, w, C) on the same grid."""
+    def _attention_and_features(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the attention (B, h, w), the features (B, h, w, C), and the score (B,) of the gate over images."""
         frozen, trainable = self._network.frozen, self._network.trainable
         with self._runtime.autocast():
             inputs = frozen(pixels)
             tuned, middle = self._network.features(inputs)
-            attention = trainable.pool(tuned).attention
+            attention = (output := trainable.pool(tuned)).attention
+            relevance = trainable.image_scores(output.feature).float()
             if attention is None:
                 shares = position_shares(self._network, inputs)[:, : len(trainable.sizes)]
                 attention = stretched(shares.float().mean(dim=1, keepdim=True).clamp(min=0).sqrt())
         features = middle.unflatten(1, tuned.shape)
         attention = stretched(attention) if self._settings.scale_maps else attention
-        return attention.mean(dim=1), layer_norm(features.float(), features.shape[3:])
+        return attention.mean(dim=1), layer_norm(features.float(), features.shape[3:]), relevance
 
 
-def fit_evidence(features: Tensor, attention: Tensor, has_object: Tensor) -> Tensor:
+def _stretched_over_images(relevance: Tensor) -> Tensor:
+    """Rescale the scores (B,) of a case's images to factors (B, 1, 1) from 0 to 1. Equal scores all become 1."""
+    return 1 - stretched(-relevance[None])[0, :, None, None]
+
+
+def _top_count(positions: int) -> int:
+    return max(1, round(positions * _TOP_SHARE))
+
+
+def fit_evidence(features: Tensor, attention: Tensor, has_object: Tensor, images: int = 1) -> Tensor:
     """Fit a linear score that is high at positions which tell images with an object from background-class images.
 
     It takes features (B, N, C) and attention (B, N), and returns C weights followed by a bias. An average position
     scores 0. This is multiple-instance learning: an image is judged by its few highest-scoring positions. Weight decay
-    keeps the score on what most objects share. The features are standardised in place.
+    keeps the score on what most objects share. The features are standardised in place. If each row holds the
+    positions of several `images`, the object need only show in one of them.
     """
     mean, deviation = features.mean(dim=(0, 1)), features.std(dim=(0, 1)) + 1e-6
-    features, top = features.sub_(mean).div_(deviation), max(1, round(features.shape[1] * _TOP_SHARE))
+    features, top = features.sub_(mean).div_(deviation), _top_count(features.shape[1] // images)
     weights, offset = (features.new_zeros(size, requires_grad=True) for size in (features.shape[2], 1))
     optimiser = torch.optim.Adam([{"params": [weights], "lr": 3e-3}, {"params": [offset], "lr": 0.05}])
     for step in range(_STEPS):

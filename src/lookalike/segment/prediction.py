@@ -1,7 +1,8 @@
 """A segmenter's description, and predicting masks with a run's segmenter, which needs no PyTorch on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -9,15 +10,18 @@ import numpy as np
 from PIL import Image
 
 from lookalike.config.segmenter import SegmentSettings
-from lookalike.data.views import Views, ViewSettings
+from lookalike.data.cases import CaseKind
+from lookalike.data.views import Views, ViewSettings, batch_size_for
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import Architecture
 from lookalike.inference.graph import SavedNetwork, StoredGraph
 from lookalike.inference.runtime import Graph
 from lookalike.io.masks import at_size
 from lookalike.io.pictures import Picture
+from lookalike.io.structures import Structure, label_values
 from lookalike.networks.opening import device_name, graph_in
 from lookalike.segment.simple import SimpleRules
+from lookalike.segment.slices import Slices
 from lookalike.settings import Settings, parse_settings
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
@@ -25,17 +29,42 @@ from lookalike.storage.versions import read_json
 DESCRIPTION_FILE = "segmenter.json"
 
 
+class CrossValidation(Settings):
+    """The Dice of the proxy masks on the drawn masks, each of which was predicted without learning from it."""
+
+    dice: float
+    interval: tuple[float, float]
+    masks: int
+    """The number of drawn masks with an object that were scored."""
+    folds: int
+
+
+class ProbeRecord(Settings):
+    """What the drawn masks decided about the maps that are learned from them."""
+
+    maps: Literal["probe", "product", "attention"]
+    """Whether the maps are the probe's, the model's attention, or the product of both."""
+    full_peaks: tuple[float, ...]
+    """For each structure, the height from which a map's peak counts in full. A lower peak makes the map fainter."""
+
+
 class Record(Settings):
     """A record of how much data the segmenter's training used, and which thresholds it chose."""
 
     masks_seen: int
     """The number of validation images whose masks were read."""
+    masks_learned_from: int = 0
+    """The number of images or volumes whose true masks the U-Net was trained on."""
     proxies: int
     """The number of training images that got a proxy mask."""
     steps: int
     threshold: float
-    """The threshold that turned the attention maps into proxy masks."""
-    chosen_by: Literal["masks", "setting", "halfway", "otsu"]
+    """The threshold that turned the maps into proxy masks."""
+    chosen_by: Literal["masks", "drawings", "setting", "halfway", "otsu"]
+    sharpened: int = 0
+    """The number of proxy masks that SAM sharpened."""
+    probe: ProbeRecord | None = None
+    cross_validation: CrossValidation | None = None
     output_threshold: float = 0.5
     """The probability above which the U-Net's output counts as foreground."""
     curve: list[float] | None = None
@@ -49,22 +78,74 @@ class Description(Settings):
     views: ViewSettings
     record: Record
     simple_rules: SimpleRules
+    structures: tuple[Structure, ...] = ()
+    """The structures that the U-Net outlines. If there are none, it has one foreground without a name."""
+    cases: CaseKind = CaseKind()
+    """How the run joined images into cases, if the segmenter was trained on volumes or other cases of many images."""
 
 
-class MaskPredictor:
+class Outliner:
+    """Anything that outlines images and volumes: the run's segmenter, or SAM with a box."""
+
+    views: Views
+    threshold = 0.5
+    structures: Sequence[Structure] = ()
+    sequence: str | None = None
+    learned_from_files = False
+    """Whether the slices of a series must be shown as single files would be."""
+    is_automatic = True
+
+    def of_pictures(self, pictures: Sequence[Picture]) -> np.ndarray:
+        """Return each structure's probabilities in each picture, as (B, K, h, w)."""
+        raise NotImplementedError
+
+    def of_slices(self, slices: Slices) -> Iterator[np.ndarray | None]:
+        """Yield the probabilities (K, h, w) in each image of a case, or None for an image that has no mask."""
+        raise NotImplementedError
+
+    def masks(self, probabilities: np.ndarray, size: Sequence[int]) -> np.ndarray:
+        """Turn one image's probabilities (K, h, w) into a boolean mask of each structure, with this height and width.
+
+        Structures that were learned from one map of labels never overlap.
+        """
+        if not (present := np.flatnonzero(probabilities.max(axis=(1, 2)) > self.threshold)).size:
+            return np.zeros((len(probabilities), *size), bool)
+        masks, values = (
+            np.zeros((len(probabilities), *size), bool),
+            np.stack([at_size(probabilities[k], size) for k in present]),
+        )
+        masks[present] = values > self.threshold
+        if label_values(self.structures) and present[1:].size:
+            masks[present] &= values.argmax(axis=0) == np.arange(len(present))[:, None, None]
+        return masks
+
+
+class MaskPredictor(Outliner):
     """Turns images into masks. A subclass runs the U-Net."""
 
     def __init__(self, description: Description) -> None:
         self.description = description
         self.views, self.threshold = Views(description.views), description.record.output_threshold
+        self.structures, self.sequence = description.structures, description.settings.sequence
+        self.learned_from_files = not description.cases.whole
+
+    def per_structure(self, images: Sequence[Image.Image]) -> np.ndarray:
+        """Return each pixel's probability of belonging to each structure, as (B, K, h, w) at the U-Net's image size."""
+        size = self.views.height, self.views.width
+        return self._run(whole_frames(images, size)).reshape(len(images), -1, *size)
 
     def probabilities(self, images: Sequence[Image.Image]) -> np.ndarray:
-        """Return each pixel's probability of being foreground, as (B, h, w) at the U-Net's image size."""
-        return self._run(whole_frames(images, (self.views.height, self.views.width)))
+        """Return each pixel's highest probability among the structures, as (B, h, w) at the U-Net's image size."""
+        return self.per_structure(images).max(axis=1)
 
-    def probability(self, picture: Picture) -> np.ndarray:
-        """Return each pixel's probability of being foreground, as (H, W) at the picture's original size."""
-        return at_size(self.probabilities([picture.reduced])[0], picture.size[::-1]).clip(0, 1)
+    def of_pictures(self, pictures: Sequence[Picture]) -> np.ndarray:
+        return self.per_structure([picture.reduced for picture in pictures])
+
+    def of_slices(self, slices: Slices) -> Iterator[np.ndarray | None]:
+        images = slices.images()
+        while batch := list(islice(images, batch_size_for(self.views))):
+            found = iter(self.per_structure(shown) if (shown := list(filter(None, batch))) else ())
+            yield from (None if image is None else next(found) for image in batch)
 
     def _run(self, pixels: np.ndarray) -> np.ndarray:
         raise NotImplementedError

@@ -1,9 +1,10 @@
-"""Train a U-Net on proxy masks that are made from any source of maps."""
+"""Train a U-Net on proxy masks that are made from any source of maps, and on any drawn masks."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,25 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lookalike.cache.images import ImageCache
+from lookalike.cache.records import evenly_spaced
 from lookalike.config.segmenter import SHARE_OF_THE_TIME_FOR_MAPS, SegmentSettings
 from lookalike.console import note, warn
+from lookalike.data.cases import CaseKind
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError, counted
 from lookalike.inference.description import Architecture
-from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
+from lookalike.io.structures import Structure
+from lookalike.metrics.overlap import THRESHOLDS
 from lookalike.networks.devices import Runtime, seeded
 from lookalike.segment.prediction import Description, Record
-from lookalike.segment.proxies import MapSource, TrueMasks, choose_threshold, dice_curve, maps_until, proxy_masks
+from lookalike.segment.prompts import sharpened
+from lookalike.segment.proxies import MapSource, choose_threshold, dice_curve, maps_until, proxy_masks, until
+from lookalike.segment.sam import Sam
 from lookalike.segment.segmenter import Segmenter
 from lookalike.segment.simple import SimpleRules
-from lookalike.segment.unet import Shape, UNet, augmented, frames_of, resized
+from lookalike.segment.slices import cached_slices
+from lookalike.segment.truths import BATCH, TrueMasks
+from lookalike.segment.unet import Shape, UNet, augmented, frames_of, per_structure, resized
 from lookalike.settings import updated
 from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.loop import best_round, steps_of_best
@@ -32,15 +40,19 @@ from lookalike.training.supervised import SupervisedLoop
 
 _FEW_STEPS = 150
 _ZOOMS, _SHIFT = (0.7, 1.3), 0.3
+_MOST_SLICES_WITH_MAPS = 32
+# With this many drawn images, they fill half of each batch. The more there are, the less the proxy masks can add.
+_DRAWN_FOR_HALF_A_BATCH = 30
 
 
 @dataclass(frozen=True)
 class Proxies:
     """The maps of the training images, with the record of the threshold that turns them into proxy masks."""
 
-    rows: np.ndarray
+    numbers: np.ndarray
+    """The images' numbers in the image cache."""
     maps: Tensor
-    """One map for each of `rows`, as float16 (N, h, w)."""
+    """The maps of each image, as float16 (N, K, h, w)."""
     record: Record
 
 
@@ -52,23 +64,41 @@ class SegmenterTrainer:
     encoder_weights: Path | None
     images: ImageCache
     labels: np.ndarray
-    """The class name of each image in the data set."""
+    """The class name of each case in the data set."""
     train: np.ndarray
-    """The data set rows of the labelled training images."""
+    """The data set rows of the cases that get proxy masks."""
     true_masks: TrueMasks | None
-    """The true masks of validation images, if any were given. Training sees no other true masks."""
+    """The true masks that choose the thresholds and the checkpoint, if there are any. They are not trained on."""
     simple_rules: SimpleRules
     runtime: Runtime
+    drawn: TrueMasks = field(default_factory=TrueMasks)
+    """The true masks that the U-Net is trained on."""
+    structures: tuple[Structure, ...] = ()
+    cases: CaseKind = field(default_factory=CaseKind)
 
     @property
     def size(self) -> Shape:
         assert self.views.image_size
         return self.views.image_size
 
-    def proxies(self, source: MapSource, deadline: float) -> Proxies:
-        """Compute the training images' maps and choose their threshold, in a part of the time until the deadline."""
+    def slices_of(self, row: int, most: int = _MOST_SLICES_WITH_MAPS) -> np.ndarray:
+        """Return the image numbers of a case's only image, or of up to `most` evenly spaced slices."""
+        return evenly_spaced(np.array([*cached_slices(self.images, row, self.settings.sequence).values()], int), most)
+
+    def batches_of(self, rows: np.ndarray, most_slices: int = _MOST_SLICES_WITH_MAPS) -> list[np.ndarray]:
+        """Return the image numbers of these cases in batches for a source of maps, which takes one volume at a time."""
+        if self.images.has_cases:
+            return [numbers for row in rows.tolist() if len(numbers := self.slices_of(row, most_slices))]
+        return [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
+
+    def proxies(self, source: MapSource | None, deadline: float, drawn_threshold: float | None = None) -> Proxies:
+        """Compute the training images' maps and choose their threshold, in a part of the time until the deadline.
+
+        Without a source, only the background class gets proxy masks. `drawn_threshold` is used unless the settings or
+        the validation masks give a threshold.
+        """
         settings, curve = self.settings, None
-        if (with_object := self._masks_with_objects()) is not None:
+        if source and (with_object := self._masks_with_objects()):
             curve = dice_curve(source, with_object, self.images, self.labels)
         if time.monotonic() >= deadline:
             raise LookalikeError(
@@ -78,33 +108,53 @@ class SegmenterTrainer:
         with seeded(settings.seed, "proxies") as rng:
             rows = rng.permutation(self.train)
         empty = self.labels[rows] == settings.background_class
-        maps_deadline = time.monotonic() + SHARE_OF_THE_TIME_FOR_MAPS * (deadline - time.monotonic())
-        maps = maps_until(maps_deadline, source, rows[~empty], self.images, self.labels)
-        threshold, chosen_by = choose_threshold(settings, curve, maps)
-        if not (maps > threshold).any():
+        batches, maps = self.batches_of(rows[~empty]), torch.zeros(0, len(self.structures) or 1, 1, 1).half()
+        if source and batches:
+            maps_deadline = time.monotonic() + SHARE_OF_THE_TIME_FOR_MAPS * (deadline - time.monotonic())
+            maps = maps_until(maps_deadline, source, batches, self.images, self.labels)
+        threshold, chosen_by = choose_threshold(settings, curve, maps, drawn_threshold)
+        if not self.drawn and not (maps > threshold).any():
             raise LookalikeError(
                 f"No attention map exceeds the threshold {threshold:.2f}, so all proxy masks are empty and the "
                 "U-Net has nothing to learn. Lower --threshold, or train the run on larger images."
             )
         # Images of the background class get empty maps. Add only so many that the class keeps its share of the images
         # when there was no time to compute all other maps.
-        blank = rows[empty][: int(np.ceil(empty.sum() * len(maps) / (~empty).sum()))]
-        rows = np.concatenate([rows[~empty][: len(maps)], blank])
-        maps = torch.cat([maps, maps.new_zeros(len(blank), *maps.shape[1:])])
-        note(
-            f"Made proxy masks for {len(rows):,} of {len(self.train):,} training images, by cutting their attention "
-            f"maps at a threshold of {threshold:.2f}."
-        )
+        numbers, blank = (np.concatenate([np.zeros(0, int), *part]) for part in (batches, self.batches_of(rows[empty])))
+        blank = blank[: int(np.ceil(len(blank) * (len(maps) + len(self.drawn)) / (len(numbers) + len(self.drawn))))]
+        numbers = np.concatenate([numbers[: len(maps)], blank])
+        if len(maps):
+            note(
+                f"Made proxy masks for {counted(len(numbers), 'training image')}, by cutting their maps at a "
+                f"threshold of {threshold:.2f}."
+            )
 
         record = Record(
-            masks_seen=len(self.true_masks.rows) if self.true_masks else 0,
-            proxies=len(rows),
+            masks_seen=len(self.true_masks.cases) if self.true_masks else 0,
+            masks_learned_from=len(self.drawn.cases),
+            proxies=len(numbers),
             steps=0,
             threshold=threshold,
             chosen_by=chosen_by,
             curve=None if curve is None else curve.tolist(),
         )
-        return Proxies(rows, maps, record)
+        return Proxies(numbers, torch.cat([maps, maps.new_zeros(len(blank), *maps.shape[1:])]), record)
+
+    def sharpened(self, proxies: Proxies, deadline: float) -> Proxies:
+        """Let SAM sharpen as many of the proxy masks as it can in a part of the time until the deadline."""
+        threshold, maps = proxies.record.threshold, proxies.maps.clone()
+        if not len(places := (maps.flatten(1).amax(dim=1) > threshold).nonzero().numpy()):
+            return proxies
+        sam, count = Sam(str(self.runtime.device)), 0
+        stop = time.monotonic() + SHARE_OF_THE_TIME_FOR_MAPS * (deadline - time.monotonic())
+        for (place,) in until(stop, "Sharpening", list(places)):
+            image = self.images.image(int(proxies.numbers[place]))
+            maps[place], count = (
+                torch.from_numpy(sharpened(sam, image, maps[place].float().numpy(), threshold)),
+                count + 1,
+            )
+        note(f"SAM sharpened {count:,} of {counted(len(places), 'proxy mask')}.")
+        return Proxies(proxies.numbers, maps, updated(proxies.record, sharpened=count))
 
     def from_proxies(
         self,
@@ -113,45 +163,76 @@ class SegmenterTrainer:
         checkpoints: Checkpoints | None = None,
         state: dict[str, Any] | None = None,
     ) -> Segmenter:
-        def targets_of(picks: np.ndarray) -> Tensor:
-            maps = resized(proxies.maps[picks], self.size)
-            return proxy_masks(maps, proxies.record.threshold, self.settings.uncertain)
+        """Train a U-Net on the proxy masks and on the drawn masks."""
+        count, maps = len(proxies.numbers), per_structure(proxies.maps)
 
-        return self.from_targets(proxies.rows, targets_of, proxies.record, deadline, checkpoints, state)
+        def target_of(pick: int) -> Tensor:
+            if pick >= count:
+                return torch.from_numpy(self.drawn.truths[pick - count]).float()
+            return proxy_masks(resized(maps[pick], self.size), proxies.record.threshold, self.settings.uncertain)
+
+        def targets_of(picks: np.ndarray) -> Tensor:
+            return torch.stack([target_of(pick) for pick in picks.tolist()])
+
+        numbers, chances = np.concatenate([proxies.numbers, np.array(self.drawn.numbers, int)]), None
+        if drawn := len(self.drawn):
+            # A drawn mask is worth several proxy masks, but the background class must keep its share of the images.
+            is_blank = (
+                self.labels[self.images.starts.searchsorted(proxies.numbers, "right") - 1]
+                == self.settings.background_class
+            )
+            guessed = int((~is_blank).sum())
+            share = max(drawn / (drawn + _DRAWN_FOR_HALF_A_BATCH), drawn / (drawn + guessed))
+            chances = np.append(
+                np.where(is_blank, 1 / (drawn + guessed), (1 - share) / max(1, guessed)), [share / drawn] * drawn
+            )
+            chances /= chances.sum()
+        return self.from_targets(numbers, targets_of, proxies.record, deadline, checkpoints, state, chances)
 
     def from_targets(
         self,
-        rows: np.ndarray,
+        numbers: np.ndarray,
         targets_of: Callable[[np.ndarray], Tensor],
         record: Record,
         deadline: float,
         checkpoints: Checkpoints | None = None,
         state: dict[str, Any] | None = None,
+        chances: np.ndarray | None = None,
     ) -> Segmenter:
-        """Train a U-Net on the images in `rows`, and return it as a segmenter.
+        """Train a U-Net on the images with these `numbers`, and return it as a segmenter.
 
-        `targets_of` takes positions in `rows` and returns their target masks (B, H, W), with values from 0 to 1.
-        `state` is the training state from a checkpoint, if the training is resumed.
+        `targets_of` takes positions in `numbers` and returns their target masks (B, K, H, W), with values from 0 to 1.
+        `state` is the training state from a checkpoint, if the training is resumed. `chances` gives each image's
+        probability of being drawn for a batch.
         """
         settings, device = self.settings, self.runtime.device
         with seeded(settings.seed, "U-Net"):
-            unet = UNet(self.encoder, settings.width, self.size, self.encoder_weights).to(device)
+            unet = UNet(self.encoder, settings.width, self.size, self.encoder_weights, len(self.structures) or 1).to(
+                device
+            )
         description = Description(
-            settings=settings, encoder=self.encoder, views=self.views, record=record, simple_rules=self.simple_rules
+            settings=settings,
+            encoder=self.encoder,
+            views=self.views,
+            record=record,
+            simple_rules=self.simple_rules,
+            structures=self.structures,
+            cases=self.cases,
         )
 
         def loss_of(model: UNet, rng: np.random.Generator) -> Tensor:
-            picks = rng.choice(len(rows), settings.batch, replace=len(rows) < settings.batch)
-            pixels = frames_of([self.images[row] for row in rows[picks]], self.size).to(device)
+            picks = rng.choice(len(numbers), settings.batch, replace=len(numbers) < settings.batch, p=chances)
+            pixels = frames_of(self.images.read_several(numbers[picks].tolist()), self.size).to(device)
             zooms = torch.empty(len(picks)).uniform_(*_ZOOMS)
             pixels, targets = augmented(pixels, targets_of(picks).to(device), zooms, _SHIFT, self.views)
             with self.runtime.autocast():
                 logits = model(pixels)
-            return binary_cross_entropy_with_logits(logits, targets)  # Equation 5 of the ADSL paper.
+            loss = binary_cross_entropy_with_logits(logits, targets)  # Equation 5 of the ADSL paper.
+            return loss + _dice_loss(logits, targets) if self.drawn or self.images.has_cases else loss
 
         validate = partial(self._validate, Segmenter(description, unet)) if self.true_masks else None
         pretrained = unet.down if self.encoder_weights else None
-        loop = SupervisedLoop("U-Net", unet, pretrained, loss_of, settings, len(rows), self.runtime, validate)
+        loop = SupervisedLoop("U-Net", unet, pretrained, loss_of, settings, len(numbers), self.runtime, validate)
         if state:
             loop.load_state_dict(state)
         loop.run("U-Net", loop.deadline(deadline), checkpoints)
@@ -170,12 +251,8 @@ class SegmenterTrainer:
         assert self.true_masks
         segmenter.unet.eval()
         with self.runtime.autocast():
-            curves = [
-                curve
-                for _, batch, truths in self.true_masks.images(self.images)
-                for curve in map(dice_by_threshold, segmenter.probabilities(batch), truths)
-            ]
-        curve = np.mean(curves, axis=0)
+            batches = (segmenter.per_structure(batch) for _, batch in self.true_masks.batches(self.images))
+            curve = self.true_masks.dice_curves(chain.from_iterable(batches))[0].mean(axis=(0, 1))
         index = np.searchsorted(THRESHOLDS, 0.5) if self.settings.recipe == "paper" else curve.argmax()
         note(f"Step {steps:,}: validation Dice {100 * curve[index]:.1f} at a threshold of {THRESHOLDS[index]:.2f}.")
         return {"score": float(curve[index]), "threshold": float(THRESHOLDS[index])}
@@ -185,6 +262,17 @@ class SegmenterTrainer:
 
         Images of the background class never get a map, so they must not influence the maps' threshold.
         """
-        pairs = zip(self.true_masks.rows, self.true_masks.truths, strict=True) if self.true_masks else ()
-        kept = [(row, truth) for row, truth in pairs if self.labels[row] != self.settings.background_class]
-        return TrueMasks([row for row, _ in kept], [truth for _, truth in kept]) if kept else None
+        if not self.true_masks:
+            return None
+        return self.true_masks.at(np.flatnonzero(self.labels[self.true_masks.rows] != self.settings.background_class))
+
+
+def _dice_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return 1 minus the mean soft Dice of the structures that are present. Unlike cross-entropy, it weighs a small
+    structure as much as a large one."""
+    predicted, true = logits.sigmoid().flatten(2), targets.flatten(2)
+    dices, is_present = (
+        2 * (predicted * true).sum(dim=2) / (predicted + true).sum(dim=2).clamp(min=1),
+        true.sum(dim=2) >= 1,
+    )
+    return ((1 - dices) * is_present).sum() / is_present.sum().clamp(min=1)

@@ -1,6 +1,7 @@
 """The U-Net, and functions that resize, flip and augment its images and maps.
 
-Pixels are tensors (B, H, W, 3) with values from 0 to 255, and maps are tensors (B, H, W).
+Pixels are tensors (B, H, W, 3) with values from 0 to 255, and maps are tensors (B, H, W), or (B, K, H, W)
+with one map for each of K structures.
 """
 
 from collections.abc import Sequence
@@ -31,7 +32,12 @@ def frames_of(images: Sequence[Image.Image], size: Shape) -> Tensor:
 
 
 def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
-    return interpolate(maps[:, None].float(), tuple(size), mode="bilinear")[:, 0]
+    return interpolate(per_structure(maps).float(), tuple(size), mode="bilinear").reshape(*maps.shape[:-2], *size)
+
+
+def per_structure(maps: Tensor) -> Tensor:
+    """Return maps as (B, K, H, W), also if they have a single structure and no axis for it."""
+    return maps if maps.ndim == 4 else maps[:, None]
 
 
 def stretched(maps: Tensor) -> Tensor:
@@ -61,17 +67,20 @@ def augmented(pixels: Tensor, maps: Tensor, zooms: Tensor, shift: float, views: 
     may_flip = torch.tensor(views.flips)
     scales = zooms[:, None] * torch.where(may_flip & (torch.rand(count, 2) < 0.5), -1, 1)
     theta = torch.cat([scales.diag_embed(), torch.empty(count, 2, 1).uniform_(-shift, shift)], dim=2)
-    both = torch.cat([pixels.permute(0, 3, 1, 2).float(), maps[:, None].float()], dim=1)
+    both = torch.cat([pixels.permute(0, 3, 1, 2).float(), per_structure(maps).float()], dim=1)
     grid = affine_grid(theta.to(both.device), list(both.shape), align_corners=False)
     both = grid_sample(both, grid, padding_mode="reflection", align_corners=False)
     gains = torch.empty(count, 1, 1, 1).uniform_(0.8, 1.2) * torch.empty(count, 1, 1, 3).uniform_(0.95, 1.05)
-    return (both[:, :3].permute(0, 2, 3, 1) * gains.to(both.device)).clamp(0, 255).contiguous(), both[:, 3]
+    tinted = (both[:, :3].permute(0, 2, 3, 1) * gains.to(both.device)).clamp(0, 255)
+    return tinted.contiguous(), both[:, 3:].reshape(maps.shape)
 
 
 class UNet(nn.Module):
-    """A U-Net for one foreground class, whose encoder is either plain convolutions or the first stages of a CNN."""
+    """A U-Net with an output for each structure. Its encoder is plain convolutions or the first stages of a CNN."""
 
-    def __init__(self, encoder: Architecture | None, width: int, size: Shape, weights: Path | None = None) -> None:
+    def __init__(
+        self, encoder: Architecture | None, width: int, size: Shape, weights: Path | None = None, outputs: int = 1
+    ) -> None:
         super().__init__()
         widths = [width * 2**level for level in range(_DEPTH + 1)]
         self.normalise = FrozenStages(encoder or _PLAIN, [])
@@ -87,15 +96,15 @@ class UNet(nn.Module):
             self.up.append(_two_convolutions(channels + skip, out))
             channels = out
         # Equation 5 of the ADSL paper uses a softmax over two classes, which equals the sigmoid of a single logit.
-        self.logit = nn.Conv2d(channels, 1, 1)
+        self.logit = nn.Conv2d(channels, outputs, 1)
         self.to(memory_format=torch.channels_last).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Return the foreground logits (B, H, W) for pixels (B, H, W, 3)."""
+        """Return each structure's logits (B, K, H, W) for pixels (B, H, W, 3)."""
         *skips, features = self._encode(pixels)
         for block, skip in zip(self.up, reversed(skips), strict=True):
             features = block(torch.cat([interpolate(features, skip.shape[2:], mode="nearest-exact"), skip], dim=1))
-        return resized(self.logit(features)[:, 0], pixels.shape[1:3])
+        return resized(self.logit(features), pixels.shape[1:3])
 
     def _encode(self, pixels: Tensor) -> list[Tensor]:
         levels = [self.normalise(pixels)]

@@ -207,6 +207,12 @@ def _mask_metrics_from_1(metrics: Content) -> Content:
     return metrics | {"unusable_masks": numbered(metrics["unusable_masks"], "no usable mask"), "warnings": [warning]}
 
 
+def _mask_metrics_from_2(metrics: Content) -> Content:
+    """Upgrade mask metrics from version 2, when a segmenter learned only from the class labels of single images."""
+    untaught = {"masks_learned_from": 0, "sharpened": 0, "probe": None, "cross_validation": None}
+    return metrics | {"unit": "image", "training": untaught | metrics["training"]}
+
+
 def _mask_comparison_from_1(content: Content) -> Content:
     """Upgrade a mask comparison from version 1 by removing any paths from the error messages of its failed rows."""
     if not content.get("failed"):
@@ -230,6 +236,7 @@ _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("comparison", 1): _comparison_from_1,
     ("comparison", 2): _comparison_from_2,
     ("mask metrics", 1): _mask_metrics_from_1,
+    ("mask metrics", 2): _mask_metrics_from_2,
     ("mask comparison", 1): _mask_comparison_from_1,
 }
 """A map from a format and one of its versions to the function that upgrades that version to the next."""

@@ -58,6 +58,7 @@ class RunFolder:
         self.clusters = self.path / "clusters"
         self.segmenter = self.path / "segmenter"
         self.segmenter_checkpoint = self.path / "segmenter-checkpoint.safetensors"
+        self.learned_masks = self.path / "learned-masks.txt"
         self.mask_metrics = self.path / "mask-metrics.json"
         self.mask_comparison = self.path / "mask-comparison"
         self.label_edits = self.path / LABEL_EDITS
@@ -127,7 +128,7 @@ class RunFolder:
             write_bytes(self.replaced / MARKER, self.marker.read_bytes())
         records = self.split, self.history, self.tensorboard_log, self.card, self.metrics, self.predictions
         pages = self.report, self.inspection, self.inspection_findings, self.audit
-        masks = self.segmenter_checkpoint, self.segmenter, self.mask_metrics, self.mask_comparison
+        masks = self.segmenter_checkpoint, self.segmenter, self.learned_masks, self.mask_metrics, self.mask_comparison
         others = self.plots, self.untrained, self.gallery, self.clusters
         # With this order, and with the manifest left in place, the same command can continue after being killed at any
         # point.

@@ -18,7 +18,7 @@ FORMAT_VERSIONS = {
     "comparison": 3,
     "gallery": 3,
     "segmenter": 3,
-    "mask metrics": 2,
+    "mask metrics": 3,
     "mask comparison": 2,
     "export": 2,
     "backbone": 1,

@@ -1,0 +1,174 @@
+"""Masks from a box or from clicks: on one image, carried through a volume's slices, and to sharpen a rough map."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+from scipy.special import expit
+
+from lookalike.console import note
+from lookalike.data.views import Box, Views, ViewSettings
+from lookalike.errors import LookalikeError, counted
+from lookalike.io.masks import at_size
+from lookalike.io.pictures import Picture
+from lookalike.io.reader import UnreadableImage
+from lookalike.segment.prediction import Outliner
+from lookalike.segment.sam import SIDE, Prompt, Sam, require_sam
+from lookalike.segment.slices import Slices, is_blank
+from lookalike.settings import updated
+
+_MARGIN_OF_A_CARRIED_BOX = 0.05
+# An object has ended if its mask jumps, grows suddenly, or loses most of the contrast that it had to its surroundings.
+_LEAST_SHARE_ON_THE_LAST_MASK, _LEAST_SHARE_OF_CONTRAST, _RING = 0.6, 0.4, 4
+_MOST_PIECES, _LEAST_SHARE_OF_A_PIECE = 3, 0.1
+
+
+def prompt_on(
+    size: Sequence[int],
+    box: Sequence[float] | None,
+    inside: Sequence[Sequence[float]],
+    outside: Sequence[Sequence[float]],
+) -> Prompt:
+    """Check a box and points on an image of this width and height. They are pixels, or fractions if none exceeds 1."""
+    points = [(*point, is_inside) for points, is_inside in ((inside, True), (outside, False)) for point in points]
+    if box is not None and not (len(box) == 4 and 0 <= box[0] < box[2] and 0 <= box[1] < box[3]):
+        raise LookalikeError(
+            "A box is left, top, right, bottom: in pixels from the top left corner, or as fractions up to 1."
+        )
+    if not all(len(point) == 3 and min(point) >= 0 for point in points):
+        raise LookalikeError("A click is x, y: in pixels from the top left corner, or as fractions up to 1.")
+    if box is None and not len(inside):
+        raise LookalikeError("--click-outside only corrects a mask. Give --box or --click too.")
+    width, height = size if max([*(box or ()), *(value for point in points for value in point[:2])]) > 1 else (1, 1)
+    if (box and (box[0] >= width or box[1] >= height)) or any(x > width or y > height for x, y, _ in points):
+        raise LookalikeError(f"The box or a click lies outside the image, which has {size[0]}×{size[1]} pixels.")
+    return Prompt(
+        (box[0] / width, box[1] / height, min(1, box[2] / width), min(1, box[3] / height)) if box else None,
+        [(x / width, y / height, bool(is_inside)) for x, y, is_inside in points],
+    )
+
+
+class PromptedOutliner(Outliner):
+    """Outlines the object that a box or some clicks point at, in one image or in one volume."""
+
+    is_automatic = False
+
+    def __init__(
+        self,
+        views: ViewSettings,
+        device: str | None,
+        box: Sequence[float] | None,
+        inside: Sequence[Sequence[float]],
+        outside: Sequence[Sequence[float]],
+        slice_number: int | None,
+    ) -> None:
+        """`slice_number` counts a volume's slices from 0, as `lookalike.read_case` returns them."""
+        require_sam()
+        self.views, self.sequence = Views(updated(views, image_size=SIDE)), next(iter(views.sequences or ()), None)
+        self._device, self._given, self._start = device, (box, inside, outside), slice_number
+
+    @cached_property
+    def _sam(self) -> Sam:
+        return Sam(self._device)
+
+    def of_pictures(self, pictures: Sequence[Picture]) -> np.ndarray:
+        if self._start:
+            raise LookalikeError("--slice is for volumes and clips, and this is a single image. Leave it out.")
+        prompts = [prompt_on(picture.size, *self._given) for picture in pictures]
+        return np.stack([self._outline(p.reduced, prompt)[None] for p, prompt in zip(pictures, prompts, strict=True)])
+
+    def of_slices(self, slices: Slices) -> Iterator[np.ndarray | None]:
+        """Outline the object in the chosen slice, and follow it through the slices on both sides until it ends."""
+        start = 0 if self._start is None and len(slices) == 1 else self._start
+        if start is None or not 0 <= start < len(slices):
+            raise LookalikeError(
+                f"Say with --slice which slice the box or the clicks lie on, from 0 to {len(slices) - 1}."
+            )
+        size = slices.case.parts[start].read(self.views.window).size
+        found = {start: self._outline(image := slices.image(start), prompt_on(size, *self._given))}
+        length = len(slices) // max(1, len(slices.volumes))
+        first, contrast = start // length * length, _contrast(image, found[start] > 0.5)
+        for onwards in (range(start + 1, first + length), range(start - 1, first - 1, -1)):
+            last = found[start] > 0.5
+            for index in onwards:
+                if (following := self._following(slices, index, last, contrast)) is None:
+                    break
+                found[index], last = following, following > 0.5
+        if len(slices) > 1:
+            note(f"The object was followed through {counted(len(found), 'slice')}, from {min(found)} to {max(found)}.")
+        for index, part in enumerate(slices.case.parts):
+            slices.case.full_sizes.setdefault(part, size)
+            yield found[index][None] if index in found else None
+
+    def _following(self, slices: Slices, index: int, last: np.ndarray, contrast: np.ndarray) -> np.ndarray | None:
+        """Return the object's probabilities in the next slice, or None if the object does not go on there."""
+        try:
+            image = slices.image(index)
+        except UnreadableImage:
+            return None
+        if not last.any() or is_blank(image):
+            return None
+        mask = (probabilities := self._outline(image, Prompt(box_around(last, _MARGIN_OF_A_CARRIED_BOX)))) > 0.5
+        if (
+            not mask.any()
+            or (mask & ndimage.binary_dilation(last, iterations=2)).sum() < _LEAST_SHARE_ON_THE_LAST_MASK * mask.sum()
+        ):
+            return None
+        return (
+            probabilities
+            if _contrast(image, mask) @ contrast >= _LEAST_SHARE_OF_CONTRAST * contrast @ contrast
+            else None
+        )
+
+    def _outline(self, image: Image.Image, prompt: Prompt) -> np.ndarray:
+        return probabilities_of(self._sam.outline(self._sam.embed(image), prompt), prompt)
+
+
+def probabilities_of(logits: np.ndarray, prompt: Prompt) -> np.ndarray:
+    """Turn SAM's logits into probabilities on a finer grid, without any specks that lie wholly outside the box."""
+    values = expit(at_size(logits, (SIDE // 2, SIDE // 2)))
+    if prompt.box and not prompt.clicks:
+        left, top, right, bottom = (round(edge * len(values)) for edge in prompt.box)
+        pieces = ndimage.label(values > 0.5)[0]
+        values[(pieces > 0) & ~np.isin(pieces, pieces[top : bottom + 1, left : right + 1])] = 0
+    return np.asarray(values)
+
+
+def box_around(mask: np.ndarray, margin: float = 0) -> Box:
+    """Return the box around a mask as fractions of the image, widened on each side by a share of its size."""
+    rows, columns = np.nonzero(mask)
+    low, high = np.array([columns.min(), rows.min()]), np.array([columns.max(), rows.max()]) + 1
+    edges = np.array([low - margin * (high - low), high + margin * (high - low)]) / mask.shape[::-1]
+    left, top, right, bottom = edges.clip(0, 1).ravel().tolist()
+    return left, top, right, bottom
+
+
+def sharpened(sam: Sam, image: Image.Image, maps: np.ndarray, threshold: float) -> np.ndarray:
+    """Return an image's maps (K, h, w), each averaged with SAM's masks for the boxes around its largest pieces.
+
+    The result is cut at the same threshold. The average is better than SAM's mask alone, which errs where a box does.
+    """
+    if not (maps > threshold).any():
+        return maps
+    embedding, result, levels = sam.embed(image), maps.copy(), (0, threshold, min(1, 2 * threshold))
+    for values, sharp in zip(maps, result, strict=True):
+        pieces, count = ndimage.label(values > threshold)
+        areas, outlined = np.bincount(pieces.ravel())[1:], np.zeros(values.shape)
+        for piece in np.argsort(-areas)[:_MOST_PIECES]:
+            if areas[piece] >= _LEAST_SHARE_OF_A_PIECE * areas.max():
+                logits = sam.outline(embedding, Prompt(box_around(pieces == piece + 1)))
+                outlined = np.maximum(outlined, expit(at_size(logits, values.shape)))
+        if count:
+            sharp[:] = np.interp((np.interp(values, levels, (0, 0.5, 1)) + outlined) / 2, (0, 0.5, 1), levels)
+    return result
+
+
+def _contrast(image: Image.Image, mask: np.ndarray) -> np.ndarray:
+    """Return by how much the mean colour inside a mask exceeds that of a ring around it."""
+    ring, pixels = (
+        ndimage.binary_dilation(mask, iterations=_RING) & ~mask,
+        np.asarray(image.resize(mask.shape[::-1]), float),
+    )
+    return np.asarray(pixels[mask].mean(axis=0) - pixels[ring].mean(axis=0)) if ring.any() else np.zeros(3)

@@ -1,0 +1,145 @@
+"""Learning from drawn masks, end to end."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.ndimage import binary_erosion
+from sklearn.linear_model import LogisticRegression
+
+import lookalike
+from lookalike.data.split_file import read_split
+from lookalike.io import mask_folders
+from lookalike.segment import probe
+
+pytestmark = pytest.mark.usefixtures("no_segmenter_graph")
+LEARNS = {"steps": 70, "encoder": "none", "image_size": "32x48", "settings": {"width": 4, "rate": 0.02, "batch": 8}}
+SHORT = "--steps", 1, "--encoder", "none", "--image-size", 32, "--set", "width=2"
+
+
+def cases_in(run, split):
+    return [case for case in read_split(run / "split.csv").cases if case.split == split]
+
+
+def copy_masks(cases, masks, folder):
+    folder.mkdir(exist_ok=True)
+    for case in cases:
+        shutil.copy(masks / f"{case.path.stem}_mask.png", folder)
+    return folder
+
+
+def test_a_few_masks_teach_and_the_report_says_how_many(own_run, masks, tmp_path, monkeypatch, command):
+    train, val, test = (cases_in(own_run, split) for split in ("train", "val", "test"))
+    drawn, opened, read = (
+        copy_masks([*train[:10:2], val[0], *test], masks, tmp_path / "drawn"),
+        set(),
+        mask_folders.read_regions,
+    )
+    monkeypatch.setattr(mask_folders, "read_regions", lambda file: opened.add(file.name) or read(file))
+    segment = lookalike.load(own_run).segment
+    record = segment.train(learn_from=drawn, **LEARNS)
+    assert opened == {f"{case.path.stem}_mask.png" for case in (*train[:10:2], val[0])}
+    assert (record["masks_learned_from"], record["masks_seen"], record["proxies"]) == (6, 0, len(train) - 5)
+    estimate = record["cross_validation"]
+    assert estimate["masks"] == 6 and estimate["interval"][0] < estimate["dice"] < estimate["interval"][1]
+    assert "learned from 6 true masks" in (own_run / "report.html").read_text()
+
+    monkeypatch.setattr("lookalike.report.masks.publish", lambda plot, stem: "")
+    metrics = segment.evaluate(masks=masks)
+    assert metrics["dice"] > 0.7 > metrics["simple"]["ellipse"]["dice"]
+    # The learned validation image is not scored, and the other image of its group counts as leaked.
+    outcome = command("segment", "evaluate", own_run, "--masks", masks, "--on", "val")
+    assert "learned from 6 true masks" in outcome.out and f"({len(val) - 2} images" in outcome.out
+    assert command("remove", own_run, "--case", train[0].path).code == 0
+    remembered = (own_run / "learned-masks.txt").read_text()
+    assert train[0].digest not in remembered and val[0].digest in remembered
+
+
+@pytest.mark.usefixtures("undrawn_masks")
+def test_masks_that_tell_nothing_get_a_low_estimate(own_run, tmp_path, command):
+    (tmp_path / "drawn").mkdir()
+    for number, case in enumerate(cases_in(own_run, "train")[:12:2]):
+        mask = np.zeros((72, 96), bool)
+        mask[number // 3 * 52 :, number % 3 * 38 :][:20, :20] = True
+        Image.fromarray(mask).save(tmp_path / f"drawn/{case.path.stem}.png")
+    record = command("segment", "train", own_run, "--learn-from", tmp_path / "drawn", *SHORT, "--json").json()
+    assert record["cross_validation"]["dice"] < 0.2
+
+
+@pytest.mark.usefixtures("undrawn_masks")
+def test_many_masks_are_partly_held_out_and_bad_folders_refused(own_run, masks, tmp_path, monkeypatch, command):
+    train = "segment", "train", own_run, *SHORT, "--overwrite", "--learn-from"
+    command(*train, tmp_path / "none").refused("--learn-from")
+    command(*train, copy_masks(cases_in(own_run, "test"), masks, tmp_path / "tests")).refused("outside the test split")
+    command(*train, masks, "--structures", "a=0").refused("liver=1")
+    command(*train[:-1], "--structures", "a,b").refused("--learn-from")
+    monkeypatch.setattr("lookalike.segment.drawings._GROUPS_FOR_VALIDATION", 20)
+    monkeypatch.setattr("lookalike.segment.job._ENOUGH_DRAWN_IMAGES", 20)
+    counts = {split: len(cases_in(own_run, split)) for split in ("train", "val")}
+    record = command(*train, masks, "--json").json()
+    assert record["masks_seen"] > 0 == record["proxies"] and record["validation_dice"] is not None
+    assert record["masks_seen"] + record["masks_learned_from"] == sum(counts.values())
+    record = command(*train, masks, "--masks", masks, "--json").json()
+    assert (record["masks_learned_from"], record["masks_seen"]) == (counts["train"], counts["val"])
+
+
+@pytest.mark.usefixtures("undrawn_masks")
+def test_a_class_with_only_empty_masks_becomes_the_background(own_run, masks, tmp_path, command):
+    train = cases_in(own_run, "train")
+    drawn = copy_masks([case for case in train if case.label != "plain"][:8:2], masks, tmp_path / "drawn")
+    for case in [case for case in train if case.label == "plain"][:3]:
+        Image.new("L", (96, 72)).save(drawn / f"{case.path.stem}.png")
+    assert command("segment", "train", own_run, "--learn-from", drawn, *SHORT).code == 0
+    assert json.loads((own_run / "segmenter/segmenter.json").read_text())["settings"]["background_class"] == "plain"
+
+
+@pytest.mark.parametrize("layout", ["values", "files"])
+@pytest.mark.usefixtures("undrawn_masks")
+def test_several_structures_come_out_as_they_went_in(layout, own_run, masks, tmp_path):
+    (truths := tmp_path / "truths").mkdir()
+    for file in masks.iterdir():
+        stem, spot = file.stem.removesuffix("_mask"), np.asarray(Image.open(file)) > 0
+        if layout == "values":
+            Image.fromarray(np.where(spot, 3, binary_erosion(~spot, iterations=3)).astype(np.uint8)).save(
+                truths / file.name
+            )
+        else:
+            Image.fromarray(spot).save(truths / f"{stem}_spot.png")
+            Image.fromarray(~spot).save(truths / f"{stem}_skin_mask.png")
+    segment, test = lookalike.load(own_run).segment, cases_in(own_run, "test")[0].path
+    segment.train(learn_from=truths, structures="skin=1,spot=3" if layout == "values" else (), **LEARNS)
+    assert segment.structures == ["skin", "spot"]
+    scores = segment.evaluate(masks=truths)
+    each = [scores["per_structure"][name]["dice"] for name in segment.structures]
+    assert min(each) > 0.7 and scores["dice"] == pytest.approx(np.mean(each))
+    assert "Masks of each structure" in (own_run / "report.html").read_text()
+    for row, value in zip(segment.predict(test, tmp_path / "out"), (1, 3), strict=True):
+        written = np.asarray(Image.open(row["mask"])) == (value if layout == "values" else 255)
+        assert (written == segment.mask(test, row["structure"])).all() and written.sum() == row["pixels"]
+
+
+@pytest.mark.usefixtures("undrawn_masks", "no_plots")
+def test_a_run_without_labels_learns_from_three_masks(pictures, masks, quick, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for picture in pictures[:24:2]:
+        shutil.copy(picture, data)
+    run = lookalike.run(data, tmp_path / "run", backbone=quick["backbone"], image_size=quick["image_size"])
+    segment, drawn = (
+        lookalike.load(run.path).segment,
+        copy_masks(cases_in(run.path, "train")[:3], masks, tmp_path / "drawn"),
+    )
+    assert segment.train(learn_from=drawn, steps=1, encoder="none", settings={"width": 2})["proxies"] == 9
+    assert segment.evaluate(masks=masks)["images"] == 9
+
+
+def test_the_probe_is_a_logistic_regression(monkeypatch):
+    monkeypatch.setattr(probe, "_ITERATIONS", 200)
+    features = torch.randn(4, 5, 6, 3, generator=torch.Generator().manual_seed(0)) + 1
+    targets = (features[..., 0] + features[..., 1] ** 2 > 2)[:, None].float()
+    reference = LogisticRegression(C=1 / (2 * probe._DECAY * targets.numel()), tol=1e-8)
+    reference.fit(features.flatten(0, 2).double(), targets.flatten())
+    expected = [*reference.coef_[0], *reference.intercept_]
+    assert probe._fit(features, targets)[:, 0].tolist() == pytest.approx(expected, abs=2e-3)
