@@ -205,7 +205,7 @@ def meaning_of(node):
 
 def python_in(page):
     """The syntax trees of a page's blocks of Python, and of each span that is valid Python and is no file's name."""
-    spans = [span for span in spans_in(page) if not re.search(r"\.(html|json|onnx|png|safetensors)$", span)]
+    spans = [span for span in spans_in(page) if not re.search(r"\.(gz|html|json|onnx|png|safetensors)$", span)]
     for code in [*blocks_in(page, "python"), *spans]:
         with suppress(SyntaxError):
             yield ast.parse(code)
@@ -257,8 +257,8 @@ def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, m
     stand_ins |= {"scan.jpg": "query.jpg", "clip.dcm": "query.jpg"}
     for page in ("inspect", "audit", "metrics", "searching", "predicting", "explanations", "masks"):
         for arguments in commands_in(ROOT / f"docs/{page}.md"):
-            # These two train for minutes, and have tests of their own.
-            if arguments[:2] not in (["segment", "train"], ["segment", "compare"]):
+            # These two train for minutes, and `runs/ct` is a run of volumes. They have tests of their own.
+            if arguments[:2] not in (["segment", "train"], ["segment", "compare"], ["explain", "runs/ct"]):
                 outcome = command(*(stand_ins.get(word, word) for word in arguments))
                 assert outcome.code == 0, (arguments, outcome.err)
 

@@ -208,7 +208,7 @@ def test_a_learner_trains_on_growing_views(table, options, tmp_path, monkeypatch
 
     monkeypatch.setattr(trainer.Stepper, "backward", watched)
     lookalike.train(table, tmp_path, **options | {"learners": options["learners"][:1]})
-    assert sizes[20:] == [(16, 16)] * 10 + [(16, 24)] * 10  # The frozen stage has a stride of 4.
+    assert sizes[-20:] == [(16, 16)] * 10 + [(16, 24)] * 10  # The frozen stage has a stride of 4.
 
 
 @pytest.mark.parametrize("asked", [{"method": "adsl"}, {"embedding": {"subspaces": 2}}, {"method": "untrained"}])
