@@ -241,3 +241,8 @@ def test_a_colleague_adds_images_and_a_misread_case_has_no_preview(own_run, comm
     tagged(scene(1), tmp_path / "mine/a.png")
     assert len(command("index", tmp_path / "copy", tmp_path / "mine", "--prune", "--json").json()["added"]) == 1
     assert len(copy) == len(gallery) + 1
+
+
+def test_the_owner_is_told_the_names_of_sequences(studies_run, command, tmp_path):
+    run = shutil.copytree(studies_run, tmp_path / "run")
+    assert "name nobody: t1, t2." in command("share", run, "-o", tmp_path / "copy").err

@@ -83,6 +83,10 @@ def share(
                 for file in [path for path in scratch.rglob("*") if path.is_file()]:
                     with atomic_path(temporary / file.relative_to(scratch)) as moved:
                         shutil.move(file, moved, shutil.copyfile)
+    if sequences := model.views.sequences:
+        warn(
+            f"The model names these sequences as the files do, so check that they name nobody: {', '.join(sequences)}."
+        )
     if previews:
         warn(_PIXEL_WARNING)
     labels = {*model.classes, *model.label_kind.named(case.label for case in cases)}
