@@ -19,7 +19,7 @@ import lookalike
 
 
 def serve(folder, query, cache):
-    """Return the run that holds the gallery, and the seconds until all images were in it."""
+    """Return the run that holds the gallery, and the seconds and CPU seconds until all images were in it."""
     started, peak = time.monotonic(), 0
     command = [sys.executable, "-m", "lookalike", "serve", folder, "--port", "0", "--cache-dir", cache]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -36,28 +36,31 @@ def serve(folder, query, cache):
                 peak = max(peak, psutil.Process(server.pid).memory_info().rss)
                 time.sleep(0.5)
             cases = client.get("/api/info").json()["cases"]
-            seconds = time.monotonic() - started
-            print(f"All {cases:,} images: {seconds:.1f} s, at up to {peak / 1e9:.2f} GB")
+            seconds, cpu_seconds = time.monotonic() - started, sum(psutil.Process(server.pid).cpu_times()[:2])
+            print(f"All {cases:,} images: {seconds:.1f} s, {cpu_seconds:.1f} s of CPU, at up to {peak / 1e9:.2f} GB")
         finally:
             server.terminate()
-    return re.search(r"kept in (.*)", said)[1], seconds
+    return re.search(r"kept in (.*)", said)[1], seconds, cpu_seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("--sample", type=int, help="time the script on this many images, and scale its time up")
+    folder = (options := parser.parse_args()).folder
     paths = sorted(path for path in folder.rglob("*") if path.suffix in (".jpg", ".png"))
     with tempfile.TemporaryDirectory() as cache:
-        run, seconds = serve(folder, paths[0], cache)
+        run, seconds, cpu_seconds = serve(folder, paths[0], cache)
         size = lookalike.load(run).module.image_size
         print("A second start.")
         serve(folder, paths[0], cache)
-    started = time.monotonic()
-    plain_script.embed(paths, size)
-    plain = time.monotonic() - started
-    print(f"The script, at {size[0]} × {size[1]} and without its imports: {plain:.1f} s")
-    print(f"The cold start took {seconds / plain:.2f} times as long as the script.")
+    sample = paths[: options.sample]
+    plain_script.embed(sample[:1], size)  # This loads the script's modules, whose time must not be scaled up.
+    started, cpu_started, scale = time.monotonic(), time.process_time(), len(paths) / len(sample)
+    plain_script.embed(sample, size)
+    plain, plain_cpu = scale * (time.monotonic() - started), scale * (time.process_time() - cpu_started)
+    print(f"The script, at {size[0]} × {size[1]} and without its imports: {plain:.1f} s, {plain_cpu:.1f} s of CPU")
+    print(f"The cold start took {seconds / plain:.2f} times as long, and {cpu_seconds / plain_cpu:.2f} times the CPU.")
 
 
 if __name__ == "__main__":

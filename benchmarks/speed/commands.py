@@ -1,34 +1,36 @@
-"""The time and memory of the other commands, on few and on many images. Each command runs as a whole process."""
+"""The time and memory of the commands that read a data set, on few and on many images."""
 
+import csv
 import shutil
 
-from measuring import command, folder_of_images, report_usage, run_to_use
+from measuring import command, report_usage, run_to_use
 
-_COUNTS = (300, 3000)
+
+def _table_of_test_images(options, work, count):
+    with (options.data / "ham10000/metadata.csv").open(encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if row["split"] == "test"][:count]
+    with (table := work / f"images-{count}.csv").open("w", encoding="utf-8", newline="") as file:
+        images = options.data.resolve() / "ham10000/images"
+        cells = ([images / f"{row['image_id']}.jpg", row["dx"], row["lesion_id"]] for row in rows)
+        csv.writer(file).writerows([["path", "dx", "lesion_id"], *cells])
+    return table, len(rows)
 
 
 def measure(options, work):
-    run, (first, second, *_) = run_to_use(options, work), sorted((options.data / "ham10000/images").iterdir())
-    report_usage("--help", [command("--help") for _ in range(3 * options.repeats)])
-    for title, arguments in {
-        "cache": ("cache",),
-        "labels": ("labels", run),
-        "explain": ("explain", run, first, second),
-        "explain -o": ("explain", run, first, second, "-o", work / "why.png"),
-        "search -o": ("search", run, first, "-o", work / "sheet.png"),
-        "share": ("share", run, "-o", work / "shared"),
-        "export": ("export", run, "-o", work / "model.onnx"),
-    }.items():
-        report_usage(title, [command(*arguments)])
-    for count in _COUNTS:
-        folder, copy = folder_of_images(options, work, count), work / f"run-{count}"
+    run = run_to_use(options, work)
+    for asked in options.images:
+        (table, count), copy = _table_of_test_images(options, work, asked), work / f"run-{asked}"
         shutil.copytree(run, copy, ignore=shutil.ignore_patterns("gallery"))
+        data, vectors = (table, "--label", "dx"), work / f"vectors-{asked}.npz"
         for name, *arguments in (
-            ("inspect", folder, "-o", work / f"inspection-{count}.html"),
-            ("embed", copy, folder, "-o", work / f"vectors-{count}.npz"),
-            ("predict", copy, folder),
-            ("cluster", copy, folder, "-o", work / f"clusters-{count}"),
-            ("index", copy, folder, "--include-held-out"),
-            ("remove", copy, "--case", min(folder.iterdir())),
+            ("inspect", *data, "-o", work / f"inspection-{asked}.html"),
+            ("embed", copy, table, "-o", vectors),
+            ("score", vectors, *data),
+            ("predict", copy, table),
+            ("cluster", copy, table, "-o", work / f"clusters-{asked}"),
+            ("evaluate", copy, *data),
+            ("recalibrate", copy, *data, "-o", work / f"recalibrated-{asked}"),
+            ("index", copy, *data, "--include-held-out"),
+            ("audit", copy),
         ):
-            report_usage(f"{name}, {len(list(folder.iterdir())):,} images", [command(name, *arguments)])
+            report_usage(f"{name}, {count:,} images", [command(name, *arguments)])

@@ -29,8 +29,9 @@ def _images_a_second(way, run, paths):
 
     embed = model.embed if way == "graph" else eager
     embed(paths[:_EAGER_BATCH])
-    started = time.perf_counter()
+    started, cpu_started = time.perf_counter(), time.process_time()
     embed(paths)
+    print(f"  {way}: {len(paths) / (time.process_time() - cpu_started):.1f} images for each second of CPU", flush=True)
     return len(paths) / (time.perf_counter() - started)
 
 

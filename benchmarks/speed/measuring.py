@@ -13,6 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import astuple, dataclass
 from typing import Any
 
+GALLERY_SIZES = (300, 50_000)
+
 
 @dataclass(frozen=True)
 class Measured:
@@ -79,10 +81,32 @@ def run_to_use(options, work):
     """Return a copy of `--run` that has its graph, or else a run that is briefly trained on busi."""
     if options.run:
         shutil.copytree(options.run, work / "run", ignore=shutil.ignore_patterns("caches.json", "checkpoint.*"))
-        command("labels", work / "run")
+        command("predict", work / "run", min((options.data / "ham10000/images").iterdir()))
     else:
         command("run", options.data / "busi.csv", "-o", work / "run", "--steps", 20)
     return work / "run"
+
+
+def with_gallery_of(size, run, work):
+    """Return a copy of the run whose gallery is cut, or filled up with noisy copies, to `size` cases, and one case."""
+    return apart(_with_gallery_of, size, run, work / f"gallery-{size}").value
+
+
+def _with_gallery_of(size, run, folder):
+    from large_page import fill
+
+    from lookalike.api.opening import open_encoder
+    from lookalike.gallery.store import Gallery
+    from lookalike.storage.run_folder import RunFolder
+
+    copy, identity = RunFolder(shutil.copytree(run, folder)), open_encoder(run, "cpu").identity
+    shutil.rmtree(copy.gallery / "cases.lance")
+    (copy.gallery / "gallery.json").unlink()
+    cases = (whole := Gallery(RunFolder(run).gallery, identity)).cases()[:size]
+    encoded, previews = whole.contents([case.id for case in cases])
+    Gallery.open_or_create(copy.gallery, identity, encoded).put(cases, encoded, previews, are_new=True)
+    fill(copy, size)
+    return folder, cases[0]
 
 
 def folder_of_images(options, work, count):

@@ -1,4 +1,4 @@
-"""The time that `search` takes for each of many queries, beyond the time of reading and embedding them."""
+"""The CPU time that `search` takes for each of many queries, beyond the time of reading and embedding them."""
 
 import time
 
@@ -16,18 +16,18 @@ def measure(options, work):
 
     def timed_batches(*arguments):
         """Add up the time of embedding within the search, since a separate `embed` would vary by more than the rest."""
-        started = time.perf_counter()
+        started = time.process_time()
         for batch in encode_items(*arguments):
-            embedding.append(time.perf_counter() - started)
+            embedding.append(time.process_time() - started)
             yield batch
-            started = time.perf_counter()
+            started = time.process_time()
 
     model.search(paths[0])
     Encoder.encode_items = timed_batches
     try:
-        started = time.perf_counter()
+        started = time.process_time()
         model.search(paths)
-        seconds = time.perf_counter() - started
+        seconds = time.process_time() - started
     finally:
         Encoder.encode_items = encode_items
     report(f"{len(paths):,} queries, ms to embed each", [1000 * sum(embedding) / len(paths)])
