@@ -14,6 +14,8 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 GALLERY_SIZES = (300, 50_000)
+# With a named backbone no learner is added, so every release trains the same network.
+BRIEFLY = ("--backbone", "facebook/dinov2-small", "--image-size", "126x154", "--steps", 20)
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ def run_to_use(options, work):
         shutil.copytree(options.run, work / "run", ignore=shutil.ignore_patterns("caches.json", "checkpoint.*"))
         command("predict", work / "run", min((options.data / "ham10000/images").iterdir()))
     else:
-        command("run", options.data / "busi.csv", "-o", work / "run", "--steps", 20)
+        command("run", options.data / "busi.csv", "-o", work / "run", *BRIEFLY)
     return work / "run"
 
 

@@ -3,16 +3,16 @@
 import subprocess
 import sys
 
-from measuring import command, folder_of_images, report, report_usage, run_to_use
+from measuring import BRIEFLY, command, folder_of_images, report, report_usage, run_to_use
 
-_IMAGES, _STEPS = 600, 60
+_IMAGES = 600
 
 
 def measure(options, work):
     run, folder = run_to_use(options, work), folder_of_images(options, work, _IMAGES)
     commands = {
         "embed": ("embed", run, folder, "-o", work / "vectors.npz", "--overwrite"),
-        "train": ("train", options.data / "busi.csv", "-o", work / "trained", "--steps", _STEPS, "--overwrite"),
+        "train": ("train", options.data / "busi.csv", "-o", work / "trained", *BRIEFLY, "--overwrite"),
     }
     command(*commands["train"])  # This fills the cache, so that every turn does the same work.
     for name, arguments in commands.items():
@@ -29,5 +29,3 @@ def measure(options, work):
         report(
             f"{name}, times as long", [slow.seconds / fast.seconds for slow, fast in zip(beside, alone, strict=True)]
         )
-    # 300,000 is how long the threads of PyTorch's OpenMP library spin by default.
-    report_usage("train alone with spinning threads", [command(*commands["train"], GOMP_SPINCOUNT="300000")])
