@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import planned, summary, weights
 from PIL import Image
+from test_export import pixels_of, session_of
 
 import lookalike
 from lookalike.api import opening
@@ -96,6 +97,18 @@ def test_the_graph_holds_the_learners_and_explains_exactly(run, pictures):
     (first, second), why = model.embed(pictures[::60]), model.explain(*pictures[::60])
     assert [why.map_a.sum(), why.map_b.sum()] == pytest.approx([first @ second] * 2, abs=1e-4)
     assert why.map_a.shape == (2, 5, 7)
+
+
+def test_an_exported_file_and_a_shared_copy_hold_the_learners(run, pictures, command, tmp_path):
+    model = lookalike.load(shutil.copytree(run, tmp_path / "run"))
+    assert command("export", model.path, "-o", tmp_path / "a.onnx").code == 0
+    session, views = session_of(tmp_path / "a.onnx"), opening.open_encoder(run, "cpu").views
+    (exported,) = session.run(["embedding"], {"pixels": pixels_of(pictures[:3], views)})
+    np.testing.assert_allclose(exported, model.embed(pictures[:3]), atol=1e-4)
+    model.share(tmp_path / "copy")
+    assert isinstance(opening.open_encoder(tmp_path / "copy", "cpu").backend, GraphBackend)
+    ours, theirs = (each.predict(pictures[:3]).probabilities for each in (model, lookalike.load(tmp_path / "copy")))
+    np.testing.assert_array_equal(ours, theirs)
 
 
 def test_other_weights_make_another_model(run):
