@@ -22,6 +22,7 @@ from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.inference.graph import OUTPUT_NAMES, OUTPUTS_WITHOUT_POSITIONS, SavedNetwork, StoredGraph
 from lookalike.inference.runtime import PIXELS, Graph
+from lookalike.networks.devices import without_tf32
 from lookalike.networks.encoder import TorchBackend
 from lookalike.networks.network import Network
 from lookalike.networks.outputs import NetworkOutputs
@@ -76,7 +77,7 @@ def trace(module: nn.Module, views: Views, output_names: Sequence[str], weights:
     # The check's images differ from the example, and from each other in their contrast.
     example, others = noise[:1], np.stack([noise[1], np.sort(noise[1], axis=0) // 2])
     try:
-        with torch.no_grad(), _RefusingToReadValues():
+        with torch.no_grad(), without_tf32(), _RefusingToReadValues():
             expected = module.eval()(torch.from_numpy(others))
         model = to_onnx(module, torch.from_numpy(example), output_names, any_batch=False)
         _store_transposes_separately(model.graph)
