@@ -22,9 +22,8 @@ from lookalike.metrics.retrieval import (
 )
 from lookalike.metrics.scoring import metrics_of, summarise
 from lookalike.metrics.summary import Summary, own_group_estimate
-from lookalike.networks.encoder import at_native_precision
+from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.heads import Head
-from lookalike.networks.network import Network
 from lookalike.networks.positions import position_shares
 from lookalike.storage.cache import Cache
 
@@ -136,15 +135,16 @@ class Attended:
     map: np.ndarray
 
 
-def strongest_images(network: Network, images: ImageCache, rows: np.ndarray, cache: Cache) -> list[list[Attended]]:
+def strongest_images(encoder: TorchEncoder, images: ImageCache, rows: np.ndarray, cache: Cache) -> list[list[Attended]]:
     """Return for each subspace the images in which its map has the highest peak.
 
     The result is empty if the model's head gives no attribution maps.
     """
+    network = encoder.network
     if type(network.trainable.head).spread is Head.spread:
         return []
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_CANDIDATES])
-    features = at_native_precision(network).cached_features(images, rows, cache)
+    features = encoder.cached_features(images, rows, cache)
     maps = torch.cat([position_shares(network, batch.float()) for batch in features.batches(rows)]).cpu().numpy()
     order = np.argsort(-maps.max(axis=(2, 3)), axis=0, kind="stable")[:EXAMPLES_PER_SUBSPACE]
     return [[Attended(int(rows[i]), maps[i, subspace]) for i in best] for subspace, best in enumerate(order.T)]

@@ -29,7 +29,7 @@ from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.predictions import Answers, joined
 from lookalike.metrics.retrieval import Embedded, Retrieval, retrieve
 from lookalike.networks.building import build_untrained
-from lookalike.networks.encoder import TorchEncoder, at_native_precision
+from lookalike.networks.encoder import TorchEncoder, like_training
 from lookalike.networks.network import Network
 from lookalike.networks.opening import device_of, network_of
 from lookalike.networks.saving import load_network
@@ -85,7 +85,7 @@ class Evaluation:
     @cached_property
     def in_pytorch(self) -> TorchEncoder:
         """The model in PyTorch, for the parts of a report that look inside the network."""
-        return TorchEncoder(network_of(self.encoder))
+        return like_training(network_of(self.encoder), self.config.hardware.precision)
 
     def for_results(self) -> "Evaluation":
         """Return a copy without file names, paths or ids.
@@ -246,7 +246,7 @@ def prepare_scoring(
     baseline: Network,
 ) -> None:
     """Cache the embeddings of the untrained network `baseline`, which scoring the split `on` will need later."""
-    untrained, rows = at_native_precision(baseline.to(network.device)), dataset.rows(on)
+    untrained, rows = like_training(baseline.to(network.device), config.hardware.precision), dataset.rows(on)
     if not config.data.unseen_classes:
         rows = np.union1d(rows, _baseline_gallery(config, dataset))
     untrained.encode_rows(images, rows, cache)
@@ -284,4 +284,4 @@ def untrained_encoder(run: RunFolder, config: Config, device: str) -> TorchEncod
         return None
     else:
         network = build_untrained(choose_backbone(config)[1], config.backbone, config.views, config.seed)
-    return at_native_precision(network.to(device))
+    return like_training(network.to(device), config.hardware.precision)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy.special import ndtri, stdtrit
 
 from lookalike.metrics.embedding import Agreement, kmeans
 from lookalike.metrics.intervals import Estimate, Metrics, as_metrics, class_shares, mean_of, share
@@ -229,7 +229,6 @@ def _half_width(system: Repeats, baseline: Repeats, name: str, quantile: float) 
         of_folds = np.var(sides[0].mean(axis=0) - sides[1].mean(axis=0), ddof=1) * (1 / folds + 1 / (folds - 1))
         estimates.append((of_folds, folds - 1, "folds"))
     half_width, factor, source = max(
-        ((factor := stats.t.ppf(quantile, freedom)) * np.sqrt(part), factor, source)
-        for part, freedom, source in estimates
+        ((factor := stdtrit(freedom, quantile)) * np.sqrt(part), factor, source) for part, freedom, source in estimates
     )
-    return float(half_width), source if factor > _MOST_WIDENING * stats.norm.ppf(quantile) else None
+    return float(half_width), source if factor > _MOST_WIDENING * ndtri(quantile) else None

@@ -115,9 +115,13 @@ class TorchEncoder(Encoder):
         return lambda chosen_rows: map(self.backend.run_from_features, features.image_batches(chosen_rows))
 
 
-def at_native_precision(network: Network) -> TorchEncoder:
-    """Return an encoder at the precision of a default training on the network's device, whose features it can reuse."""
-    return TorchEncoder(network, choose_runtime(str(network.device)).precision)
+def like_training(network: Network, trained_in: Precision | None) -> TorchEncoder:
+    """Return an encoder that can reuse the features which a training at the precision `trained_in` has cached.
+
+    A half precision is replaced by that of the network's device, which need not be the device of the training.
+    """
+    precision = trained_in if trained_in == "float32" else choose_runtime(str(network.device)).precision
+    return TorchEncoder(network, precision)
 
 
 class EmbeddingModule(nn.Module):

@@ -71,16 +71,17 @@ def neighbours_plot(evaluation: Evaluation, queries: np.ndarray, label_of: Label
     queries = queries[: max(1, int(_MOST_HEIGHT / row_height))]
     figure = Figure(figsize=(_WIDTH, row_height * len(queries)))
     grid = figure.subplots(len(queries), 1 + _NEIGHBOURS, squeeze=False)
+    attention = _attention_of(evaluation, list(names))
     for line, query, neighbours in zip(grid, queries, nearby, strict=False):
         for axes in line:
             axes.set_axis_off()
         name = names[evaluation.rows[query]]
-        _draw_image(line[0], evaluation, evaluation.rows[query])
+        _draw_image(line[0], evaluation, evaluation.rows[query], attention)
         line[0].set_title(f"Query\n{name}".strip(), fontsize=LABEL_POINTS, fontweight="bold")
         for axes, (place, similarity) in zip(line[1:], neighbours, strict=False):
             right = embedded.truth[query : query + 1].matches(searched.truth[place : place + 1]).item()
             mark, colour = ("", "black") if not name else ("✓ ", RIGHT) if right else ("✗ ", WRONG)
-            _draw_image(axes, evaluation, evaluation.searched_rows[place])
+            _draw_image(axes, evaluation, evaluation.searched_rows[place], attention)
             axes.set_title(
                 f"{mark}{similarity:.3f}\n{names[evaluation.searched_rows[place]]}".strip(),
                 fontsize=LABEL_POINTS,
@@ -150,14 +151,23 @@ def _title_height(names: Iterable[str]) -> float:
     return 0.18 * max((name.count("\n") + 1 for name in names), default=1)
 
 
-def _draw_image(axes: Axes, evaluation: Evaluation, row: int) -> None:
-    image, encoder = evaluation.images[row], evaluation.in_pytorch
+def _attention_of(evaluation: Evaluation, rows: list[int]) -> dict[int, np.ndarray]:
+    """Return the head's mean attention (h, w) for the image of each row, or nothing if the head has no attention."""
+    encoder, size, maps = evaluation.in_pytorch, evaluation.in_pytorch.backend.batch_size, dict[int, np.ndarray]()
+    for batch in (rows[start : start + size] for start in range(0, len(rows), size)):
+        attention = encoder.output(encoder.frozen_features([evaluation.images[row] for row in batch])).attention
+        if attention is None:
+            break
+        maps |= zip(batch, attention.float().mean(dim=1).cpu().numpy(), strict=True)
+    return maps
+
+
+def _draw_image(axes: Axes, evaluation: Evaluation, row: int, attention: dict[int, np.ndarray]) -> None:
+    image = evaluation.images[row]
     axes.imshow(np.asarray(image), extent=(0, image.width, image.height, 0))
-    attention = encoder.output(encoder.frozen_features([image])).attention
-    if attention is not None:
-        small = attention[0].mean(dim=0).cpu().numpy()
-        smooth = np.asarray(Image.fromarray(small).resize((_OUTLINE_SIDE,) * 2, Image.Resampling.BILINEAR))
-        left, top, right, bottom = encoder.views.evaluation_box(*image.size)
+    if row in attention:
+        smooth = np.asarray(Image.fromarray(attention[row]).resize((_OUTLINE_SIDE,) * 2, Image.Resampling.BILINEAR))
+        left, top, right, bottom = evaluation.encoder.views.evaluation_box(*image.size)
         centres = (np.arange(_OUTLINE_SIDE) + 0.5) / _OUTLINE_SIDE
         x, y = left + centres * (right - left), top + centres * (bottom - top)
         halfway = (smooth.min() + smooth.max()) / 2
@@ -216,7 +226,7 @@ def channel_plot(evaluation: Evaluation) -> Figure | None:
     if not isinstance(trainable.head, MaskHead | ChannelHead):
         return None
     images = [evaluation.images[row] for row in evaluation.rows[random_queries(evaluation)[:_MOST_CHANNEL_IMAGES]]]
-    features = trainable.features(encoder.frozen_features(images))
+    features = trainable.features(encoder.frozen_features(images).float())
     channels, maps = strongest_channels(trainable.head.weighted(features)[:, :, :MOST_SUBSPACES].cpu().numpy())
     columns, views = 1 + channels.shape[1], encoder.views
     side = min(1.9, _WIDTH / columns)

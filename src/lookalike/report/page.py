@@ -156,7 +156,7 @@ def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, 
     else:
         remove(target.card)
     attends = evaluation.history or (metrics["split"] == OTHER and encoder.description.method != "untrained")
-    attended = strongest_images(network, evaluation.images, evaluation.rows, cache) if attends else []
+    attended = strongest_images(evaluation.in_pytorch, evaluation.images, evaluation.rows, cache) if attends else []
     of_classes = class_examples(evaluation, RunPredictor(run, encoder, cache.folder, reads_gallery=False))
     write_report(evaluation, attended, of_classes, target, run_data, "" if hide_names else shown_name(run))
 
