@@ -35,6 +35,20 @@ def test_a_probe_is_scikit_learns(classes):
     np.testing.assert_allclose(softmax(logits_of(probe, features), axis=1), theirs, atol=1e-6)
 
 
+def test_a_learner_that_memorised_its_images_does_not_drown_out_a_better_one():
+    def learners(noises):
+        labels = rng.choice(3, 3000)
+        vectors = np.hstack([np.eye(3)[labels] + noise * rng.normal(size=(3000, 3)) for noise in noises])
+        return Encoded(vectors, rng.normal(size=(3000, 5))), labels
+
+    rng = np.random.default_rng(0)
+    train, val, (new, labels) = learners([0.05, 0.4]), learners([1.5, 0.4]), learners([1.5, 0.4])
+    best = (new.vectors[:, 3:].argmax(axis=1) == labels).mean()
+    joint, apart = (Predictor.fit(*train, *val, np.arange(3000), kind=Classes(), cuts=cuts) for cuts in ([], [3]))
+    assert (joint.answer(new, list("abc"), 0.9).probabilities.argmax(axis=1) == labels).mean() < best - 0.1
+    assert (apart.answer(new, list("abc"), 0.9).probabilities.argmax(axis=1) == labels).mean() > best - 0.02
+
+
 def test_a_model_that_memorised_its_images_is_calibrated_and_covers_each_class():
     rng = np.random.default_rng(0)
     predictor = Predictor.fit(*cases(3000, rng, memorised=True), *cases(3000, rng), np.arange(3000), kind=Classes())

@@ -20,17 +20,18 @@ RESNET = ["--backbone", "test_resnet", "--no-pretrained", "--image-size", "32x48
 # Fifteen images, which two processes cannot share evenly.
 FROZEN_NORM = {"backbone.freeze_batch_norm": True, "batch.classes": 5, "batch.per_class": 3, "budget.rounds": 1}
 ON_A_CPU = ["--device", "cpu", *as_flags({"hardware.precision": "float32"})]
-CASES = [*METHODS, "resnet", "other-tasks", "in-passes"]
+CASES = [*METHODS, "resnet", "other-tasks", "in-passes", "learners"]
 
 
 @pytest.fixture(scope="module")
-def commands(table, quick_flags):
+def commands(table, quick, quick_flags):
     flags = {name: ["--method", name, *quick_flags, *as_flags({"budget.rounds": 3})] for name in METHODS}
     flags["adsl"] = ["--method", "adsl", *quick_flags, *as_flags(SPLITTING)]
     flags["resnet"] = ["--method", "single", "--loss", "margin", *RESNET, *as_flags(FROZEN_NORM)]
     flags["other-tasks"] = [*flags["diva"], "--set", 'objective.tasks=["rotnet","deepcluster","instance"]']
     flags["in-passes"] = [*flags["resnet"], "--set", "hardware.images_per_pass=3"]
     flags["batch-norm"] = ["--method", "diva", *RESNET, "--refit", *as_flags({"budget.rounds": 2})]
+    flags["learners"] = [*flags["auto"], "--learners", str(quick["backbone"])]
     commands = {name: ["train", str(table), *ON_A_CPU, *own] for name, own in flags.items()}
     return commands | {"run": ["run", str(table), "--device", "cpu", "--json", *quick_flags]}
 
@@ -121,7 +122,8 @@ def test_sigterm_to_one_process_checkpoints_all_ranks_and_it_resumes_exactly(ter
 
 def test_the_command_prints_one_result(commands, finished, folder):
     assert json.loads(finished.stdout)["nmi"] == json.loads((folder / "run/metrics.json").read_text())["nmi"]
-    assert finished.stderr.count("Round 1/") == len(commands)  # The resumed one had begun after that round.
+    # The resumed command had begun after its first round, and one command trains two learners.
+    assert finished.stderr.count("Round 1/") == len(commands) + 1
 
 
 SHARING = """

@@ -79,6 +79,7 @@ def test_the_similarity_is_the_weighted_mean_of_the_learners_similarities(run, p
     assert vectors[0] @ vectors[1] == pytest.approx(np.dot([0.75 * 0.25, 0.75 * 0.75, 0.25], cosines), abs=1e-4)
     assert (network.subspaces.sizes, network.subspaces.names) == ([24, 24], ["diagnosis", "appearance"])
     assert not vectors[:, 16:24].any() and len(network.learners) == 1
+    assert network.description.cuts_between_learners == [8, 24]
     torch.testing.assert_close(model.module(pixels).detach(), torch.from_numpy(vectors), atol=1e-4, rtol=0)
 
 

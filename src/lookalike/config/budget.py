@@ -179,8 +179,7 @@ def learner_costs(config: Config, data: DataSummary, speeds: Speeds, first: Cost
     """Estimate the durations of an added learner's training. `learners_left` counts it and the learners after it."""
     step = config.batch.images * (speeds.frozen + speeds.training)
     validation = _validation_seconds(data, speeds.frozen + speeds.trainable)
-    # The validation images are embedded once more, to weight the learner.
-    return Costs(step, validation, first.afterwards + validation, 1 / learners_left)
+    return Costs(step, validation, first.afterwards, 1 / learners_left)
 
 
 def _validation_seconds(data: DataSummary, seconds_per_image: float) -> float:

@@ -22,7 +22,8 @@ LEARNER_BATCH = 32
 _FEWEST_DIMS = 16
 # One network that trains for longer than this grows overconfident, and further time is better spent on another learner.
 _MOST_EPOCHS, _LEAST_OF_MOST_STEPS = 12, 400
-_ROUNDS, _STEPS_WORTH_A_ROUND = 5, 10
+# Validating a deep network is slow, so there is only one round for each of the sizes that its images grow through.
+_ROUNDS, _STEPS_WORTH_A_ROUND = 3, 10
 _FROZEN_SHARE, _FIRST_IMAGE_SCALE, _WARM_UP = 0.25, 0.7, 0.08
 # The learning rate of the last stage as a share of the head's rate, and of the first trained stage as a share of that.
 _CONVOLUTION_RATE_SHARE, _TRANSFORMER_RATE_SHARE, _FIRST_STAGE_RATE_SHARE = 0.4, 0.2, 0.36
@@ -117,12 +118,14 @@ def learner_config(config: Config, number: int, architecture: Architecture, stag
         live_views=True,
         first_image_scale=_FIRST_IMAGE_SCALE if takes_any_size else 1,
     )
+    # Upright images, such as radiographs, are framed alike, so the size of a structure is evidence. Crops keep more.
+    crop_area = config.views.min_crop_area ** (1 if config.views.vertical_flip else 0.5)
     return updated(
         config,
         seed=(config.seed + 1 + number) % 2**32,
         fall_back=False,
         learners=(),
-        views=updated(config.views, image_size=learner_image_size(config, architecture)),
+        views=updated(config.views, image_size=learner_image_size(config, architecture), min_crop_area=crop_area),
         backbone=backbone,
         embedding=EmbeddingSettings(dim=dim, subspaces=1),
         head=HEADS.complete({"name": "average", "batch_norm": True}),

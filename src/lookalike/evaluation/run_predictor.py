@@ -238,8 +238,9 @@ def fit_predictor(
     A model that `is_refitted` has trained on both splits, so both are used for fitting and none is left to calibrate.
     """
     train, val, ordinary = _examples(encoder, classes, dataset, images, is_refitted, cache)
+    cuts = encoder.description.cuts_between_learners
     return predictor_class(dataset.kind).fit(
-        train.encoded, train.truths, *val, ordinary, kind=dataset.kind, groups=train.groups
+        train.encoded, train.truths, *val, ordinary, kind=dataset.kind, groups=train.groups, cuts=cuts
     )
 
 

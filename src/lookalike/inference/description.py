@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,16 @@ class Description(Settings):
         """Each learner's share of the trained subspace's similarity, beginning with the first learner."""
         added = [learner.weight for learner in self.learners]
         return [max(0, 1 - sum(added)), *added]
+
+    @property
+    def cuts_between_learners(self) -> list[int]:
+        """The dimensions of the embedding at which the added learners that have a weight begin.
+
+        If there are such learners, the beginning of any appearance subspace is the last cut.
+        """
+        *starts, end = accumulate((learner.dim for learner in self.learners), initial=sum(self.first_sizes))
+        cuts = [start for start, learner in zip(starts, self.learners, strict=True) if learner.weight]
+        return [*cuts, end] if cuts and self.appearance else cuts
 
 
 class AddedLearner(Settings):

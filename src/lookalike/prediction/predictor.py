@@ -1,7 +1,7 @@
 """The predictor: calibrated probabilities, the differential, and the decision at an operating point."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -112,12 +112,14 @@ class Predictor:
         *,
         kind: LabelKind,
         groups: np.ndarray | None = None,
+        cuts: Sequence[int] = (),
     ) -> "Predictor":
         """Fit a predictor to the training images, and calibrate it on the validation images.
 
         Two linear probes are fitted, one on the embeddings and one on the frozen features, and validation decides their
         weights. The first alone would be overconfident, since the model has fitted these images, and it sees only what
-        training kept.
+        training kept. If `cuts` divide the embedding among learners, each part gets its own probe. A single probe would
+        trust most the learner that has best memorised the training images.
 
         The truths have the form of `Labels.truths`. `ordinary` are the two sets of images on which the test for
         unfamiliar images is fitted and calibrated, which are `train` and `val` by default. `groups` are the training
@@ -125,8 +127,8 @@ class Predictor:
         """
         fitted = []
         for labels, val_labels in zip(kind.questions(truths), kind.questions(val_truths), strict=True):
-            probes = _fit_probes(train, labels, val, val_labels)
-            fitted.append(_calibrated(probes, _logits(probes, val), val_labels, val_groups))
+            probes = _fit_probes(train, labels, val, val_labels, cuts)
+            fitted.append(_calibrated(probes, _logits(probes, val, cuts), val_labels, val_groups))
         fitted_to = Examples(train, truths, np.arange(len(truths)) if groups is None else groups)
         return cls._from_fitted(
             fitted, fitted_to, Examples(val, val_truths, val_groups), ordinary or (train, val), kind
@@ -431,10 +433,17 @@ def _priors_note(classes: list[str], shares: Any) -> str:
     return f"The probabilities are for a population with these shares: {listed}."
 
 
-def _fit_probes(train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np.ndarray) -> list[np.ndarray]:
-    """Fit one linear probe to the embeddings and one to the appearances, ignoring images whose label is unknown."""
+def _probed_features(encoded: Encoded, cuts: Sequence[int]) -> list[np.ndarray]:
+    """Return the features that each probe reads: the parts of the embeddings, and then the appearances."""
+    return [*np.hsplit(encoded.vectors, cuts), encoded.appearances]
+
+
+def _fit_probes(
+    train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np.ndarray, cuts: Sequence[int] = ()
+) -> list[np.ndarray]:
+    """Fit a linear probe to each set of `_probed_features`, ignoring images whose label is unknown."""
     train, val = train[labels != UNKNOWN], val[val_labels != UNKNOWN]
-    pairs = (train.vectors, val.vectors), (train.appearances, val.appearances)
+    pairs = zip(_probed_features(train, cuts), _probed_features(val, cuts), strict=True)
     return [
         fit_probe(train_features, labels[labels != UNKNOWN], val_features, val_labels[val_labels != UNKNOWN])
         for train_features, val_features in pairs
@@ -444,14 +453,14 @@ def _fit_probes(train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np
 def _calibrated(
     probes: list[np.ndarray], logits: np.ndarray, val_labels: np.ndarray, val_groups: np.ndarray
 ) -> _Calibrated:
-    """Merge the two probes into one probe, which is calibrated on their held-out `logits` (2, V, C)."""
+    """Merge P probes into one probe, which is calibrated on their held-out `logits` (P, V, C)."""
     scales, bias = fit_scales(logits, val_labels)
-    first, second = (scale * probe for scale, probe in zip(scales, probes, strict=True))
-    probe = np.vstack([first[:-1], second[:-1], first[-1] + second[-1] + bias])
+    scaled = [scale * probe for scale, probe in zip(scales, probes, strict=True)]
+    probe = np.vstack([*(part[:-1] for part in scaled), sum(part[-1] for part in scaled) + bias])
     final = softmax(np.tensordot(scales, logits, 1) + bias, axis=1)
     return _Calibrated(probe, held_out_probabilities(logits, val_labels, val_groups), final)
 
 
-def _logits(probes: list[np.ndarray], encoded: Encoded) -> np.ndarray:
-    """Return the logits (2, N, C) of the probe on the embeddings and of the probe on the appearances."""
-    return np.stack(list(map(logits_of, probes, (encoded.vectors, encoded.appearances))))
+def _logits(probes: list[np.ndarray], encoded: Encoded, cuts: Sequence[int] = ()) -> np.ndarray:
+    """Return the logits (P, N, C) of the probes that `_fit_probes` fitted."""
+    return np.stack(list(map(logits_of, probes, _probed_features(encoded, cuts))))

@@ -1,5 +1,6 @@
 """The predictor of a model that learned a number: a value for each case, with a conformal interval."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import singledispatch
 from typing import cast
@@ -47,8 +48,9 @@ class Regressor(Predictor):
         *,
         kind: LabelKind,
         groups: np.ndarray | None = None,
+        cuts: Sequence[int] = (),
     ) -> "Regressor":
-        """Fit ridge regressions to the embeddings and to the frozen features, and blend them on validation."""
+        """Fit ridge regressions to the whole embeddings and to the frozen features, and blend them on validation."""
         fitted_to = Examples(train, truths, np.arange(len(truths)) if groups is None else groups)
         probes = _fit_probes(train, truths, can_validate=bool(len(val_truths)))
         held_out = Examples(val, val_truths, val_groups)

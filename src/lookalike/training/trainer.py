@@ -134,6 +134,9 @@ class Trainer(Loop):
         )
         self._batches = Prefetcher(self.schedule, self.stepper, features.runtime)
         self._encoder = TorchEncoder(network, features.runtime.precision)
+        # The embeddings of the latest validation, and of the one whose weights were kept.
+        self._latest_vectors: np.ndarray | None = None
+        self._kept_vectors: np.ndarray | None = None
 
     def restore_best(self) -> None:
         super().restore_best()
@@ -208,6 +211,7 @@ class Trainer(Loop):
         weights = weights if len(weights) == len(sizes) else trainable.weights
         if kept:
             self._keep_weights()
+            self._kept_vectors = self._latest_vectors
         self._broadcast_schedule()
         with seeded(self.seed, "round end", index) as rng:
             self.schedule.end_round(index, metrics, rng)
@@ -243,8 +247,13 @@ class Trainer(Loop):
         return TrainingSet(torch.from_numpy(rows), features, subspaces)
 
     def validation_vectors(self) -> np.ndarray:
-        """Return the validation images' embeddings under the current weights, as unit vectors."""
-        return self._gather_outputs(self.examples.val, Output.joined, "An embedding").numpy()
+        """Return the validation images' embeddings under the kept weights, once the training has ended."""
+        # A resumed training may have kept its weights before the interruption.
+        return self._embedded(self.examples.val) if self._kept_vectors is None else self._kept_vectors
+
+    def _embedded(self, rows: np.ndarray) -> np.ndarray:
+        """Return these images' subspaces side by side, each as a unit vector."""
+        return self._gather_outputs(rows, lambda output: torch.cat(output.subspaces, dim=1), "An embedding").numpy()
 
     def _validate(self) -> tuple[dict[str, float], list[float]]:
         rows, labels, groups = self.examples.val, self.examples.truth, self.examples.groups
@@ -252,8 +261,8 @@ class Trainer(Loop):
         if self.examples.is_fold:
             rows = np.union1d(rows, self.examples.train)
             counted = np.isin(rows, self.examples.val).astype(float)
-        vectors = self._gather_outputs(rows, lambda output: torch.cat(output.subspaces, dim=1), "An embedding")
-        subspaces = [part.numpy() for part in vectors.split(self.trainable.sizes, dim=1)]
+        self._latest_vectors = self._embedded(rows)
+        subspaces = np.hsplit(self._latest_vectors, np.cumsum(self.trainable.sizes)[:-1])
         weightings = self.objective.weightings() or [self.trainable.weights]
         return self.process_group.broadcast(validate(subspaces, labels[rows], groups[rows], weightings, counted))
 
