@@ -21,11 +21,14 @@ from lookalike.inference.graph import GraphBackend
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.opening import graph_in
 from lookalike.networks.saving import load_network, save_network
+from lookalike.report.plots import training_curves
 from lookalike.settings import updated
 from lookalike.storage.manifest import Round
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training import learners, loop, trainer
 from lookalike.training.loop import Deadline, steps_of_next_round
+
+DECIDING = "recall_at_1", "balanced_recall_at_1", "nmi"
 
 
 @pytest.fixture(scope="module")
@@ -124,10 +127,24 @@ def test_the_records_name_the_learners_but_not_their_folder(run, tiny_convnext, 
         assert [row["learner"] for row in csv.DictReader(file)][-5:] == ["1", "2", "2", "3", "3"]
     card = (run / "model-card.md").read_text()
     assert "tiny-convnext" in card and "weights of 25% and 75%" in card
+    for text in (card, (run / "report.html").read_text()):
+        assert "The model joined 2 neural networks" in text and "on the validation set, and was left out" in text
     assert str(tiny_convnext.parent) not in card + (run / "model/model.json").read_text()
     assert not RunFolder(run).learner_checkpoints.exists()
     save_network(load_network(run / "model"), tmp_path / "model")
     torch.testing.assert_close(weights(tmp_path), weights(run), rtol=0, atol=0)
+
+
+def test_the_plot_shows_each_learner_and_their_joined_score(run):
+    manifest = RunFolder(run).read_manifest()
+    lines = training_curves(manifest.histories, manifest.joined, kept=2).axes[1].lines
+    drawn = {line.get_label(): list(line.get_ydata()) for line in lines}
+    for number, history in enumerate(manifest.histories, 1):
+        scores = [np.mean([past.metrics[name] for name in DECIDING]) for past in history]
+        assert drawn[f"Network {number}"] == pytest.approx(100 * np.array(scores))
+    joined = 100 * np.mean([manifest.joined[name] for name in DECIDING])
+    assert number == 3 and drawn[f"Joined model: {joined:.1f}"] == pytest.approx([joined] * 2)
+    assert [line.get_label() for line in lines].count("Checkpoint kept") == 2
 
 
 def test_the_config_repeats_all_learners(run, chosen_weights, tmp_path):

@@ -51,7 +51,10 @@ class Evaluation:
 
     metrics: Metrics
     config: Config
-    history: list[Round]
+    histories: list[list[Round]]
+    """The rounds of each learner that was trained. It is empty for a model that was not trained in this run."""
+    joined: dict[str, float] | None
+    """The validation metrics of all learners together, if any were added."""
     warnings: list[Message]
     skipped: dict[str, str]
     dataset: Dataset
@@ -221,7 +224,8 @@ def _evaluation(
     return Evaluation(
         metrics=metrics | described,
         config=config,
-        history=manifest.history,
+        histories=manifest.histories,
+        joined=manifest.joined,
         warnings=[*manifest.warnings, *dataset.warnings],
         skipped=manifest.skipped | dataset.skipped,
         dataset=dataset,

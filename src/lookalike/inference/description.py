@@ -112,6 +112,11 @@ class Description(Settings):
         cuts = [start for start, learner in zip(starts, self.learners, strict=True) if learner.weight]
         return [*cuts, end] if cuts and self.appearance else cuts
 
+    @property
+    def joined_learners(self) -> int:
+        """How many learners the model holds, counting the first."""
+        return 1 + sum(learner.weight > 0 for learner in self.learners)
+
 
 class AddedLearner(Settings):
     """A separately trained network, whose embedding fills further dimensions of a model's trained subspace."""

@@ -61,7 +61,7 @@ def write_card(
 ) -> None:
     """Write the model card, with the `metrics` of an evaluation or else with the validation metrics from training."""
     dataset, manifest = read_run_split(run), run.read_manifest()
-    history, run_data = manifest.history, run_data or RunData.of(run, config)
+    histories, run_data = manifest.histories, run_data or RunData.of(run, config)
     if metrics:
         tables = [*answer_tables(metrics).values(), *subgroup_tables(metrics), *protocol_tables(metrics)]
         tables += [class_table(metrics)] if "per_class" in metrics else []
@@ -70,7 +70,7 @@ def write_card(
             metrics
         )
     else:
-        tables = [_validation_table(manifest)] if history else []
+        tables = [_validation_table(manifest)] if histories else []
         warnings = [SYNTHETIC] * config.data.synthetic + run.warnings_for_results()
     checked = "The model was not checked for differences between groups of people, such as by age, sex or skin type."
     if metrics and "subgroups" in metrics:
@@ -80,7 +80,7 @@ def write_card(
     protocol = _protocol(config, dataset, metrics or {}, trained=network.description.method != "untrained")
     sections = {
         "Summary": "".join(f"{markdown_text(line)}\n\n" for line in summary_lines(metrics))[:-1] if metrics else "",
-        "Model": _bullet_list(_model(config, network, history, run_data)),
+        "Model": _bullet_list(_model(config, network, histories, run_data)),
         "Data": markdown_text(" ".join(run_data.sentences(metrics or {})))
         + f"\n\n{markdown(_data_table(config, dataset, names or ClassNames(), run_data.nouns))}",
         "Protocol": _bullet_list(
@@ -103,9 +103,9 @@ def _bullet_list(texts: list[str]) -> str:
     return "".join(f"- {markdown_text(text)}\n" for text in texts)
 
 
-def _model(config: Config, network: Network, history: list[Round], run_data: RunData) -> list[str]:
+def _model(config: Config, network: Network, histories: list[list[Round]], run_data: RunData) -> list[str]:
     return [
-        *model_sentences(config, network, history, run_data.nouns, "val" in run_data.splits, cite=lambda _: ""),
+        *model_sentences(config, network, histories, run_data.nouns, "val" in run_data.splits, cite=lambda _: ""),
         *["The data and the limits of the earlier model also apply to this one."] * bool(config.start_from),
         *map(run_data.nouns.reword, network.description.label_kind.card_sentences()),
     ]

@@ -97,11 +97,11 @@ class Methods:
         self._evaluation, self._run_data, self._nouns = evaluation, run_data, nouns_of(evaluation.metrics)
         self._metrics, self._has_validation = evaluation.metrics, "val" in run_data.splits
         self.works: list[str] = []
-        network, history = evaluation.in_pytorch.network, evaluation.history
+        network, histories = evaluation.in_pytorch.network, evaluation.histories
         paragraphs = {
             "Data": self._data(),
             "Model": model_sentences(
-                evaluation.config, network, history, self._nouns, self._has_validation, self._cite
+                evaluation.config, network, histories, self._nouns, self._has_validation, self._cite
             ),
             "Predictions": self._predictions(),
             "Retrieval": self._retrieval(),

@@ -1,10 +1,12 @@
 """Describe a model and its training in the words of a journal, for the report's methods and for the model card."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 
 from lookalike.config.settings import Config
 from lookalike.data.nouns import Nouns
-from lookalike.errors import counted
+from lookalike.errors import counted, in_words
+from lookalike.inference.description import Description
 from lookalike.networks.network import Network
 from lookalike.storage.manifest import Round
 from lookalike.training.loop import steps_of_best
@@ -38,96 +40,140 @@ _SCHEDULES = {
     "clustered": ("a fixed number of subspaces, each of which was trained on one cluster of the data", None),
     "dynamic": ("subspaces, of which one was added whenever the validation score stopped improving", "adsl"),
 }
+_BACKBONES = {"dinov2": "the DINOv2 vision transformer", "convnext": "a ConvNeXt convolutional network"}
 _OPTIMISERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
 
 
 def model_sentences(
-    config: Config, network: Network, history: list[Round], nouns: Nouns, has_validation: bool, cite: Cite
+    config: Config, network: Network, histories: list[list[Round]], nouns: Nouns, has_validation: bool, cite: Cite
 ) -> list[str]:
-    """Return the sentences on the network, on its training, and on how it measures similarity."""
+    """Return the sentences on the networks, on their training, and on how the model measures similarity.
+
+    `histories` holds the rounds of each learner that was trained, and is empty if the training is not recorded.
+    """
     model, views = network.description, network.views
-    name, is_trained = model.architecture.name, model.method != "untrained"
-    backbone = f"the DINOv2 vision transformer{cite('dinov2')} ({name})" if "dinov2" in name.lower() else name
-    depth = f", cut to its first {_layers(network, stage)}" if is_trained and (stage := model.backbone.stage) else ""
+    is_trained, joined = model.method != "untrained", model.joined_learners
+    depth = f", cut to its first {_layers(model, stage)}" if is_trained and (stage := model.backbone.stage) else ""
     pooled = f"all {nouns.images} of {nouns.a_case}" if nouns.case != "image" else "an image"
     head = f" by {_part(_HEADS, 'head', model.head['name'], cite)}" if is_trained and model.head else ""
     sentences = [
-        f"{nouns.images.capitalize()} were resized to {views.height}×{views.width} pixels. The backbone, which "
-        f"extracted their features, was {backbone}{depth}.",
-        f"The features of {pooled} were combined{head} into one embedding, a vector of {network.subspaces.dim} "
-        f"numbers. The similarity of two {nouns.cases} was the cosine of their embeddings.",
+        f"{nouns.images.capitalize()} were resized to {views.height}×{views.width} pixels.",
+        *[f"The model joined {joined} neural networks, which were trained one after another."] * (joined > 1),
+        f"The backbone{' of the first network' * (joined > 1)}, which extracted features from the {nouns.images}, was "
+        f"{_backbone(model, cite)}{depth}.",
+        f"The features of {pooled} were combined into one vector{head}.",
     ]
-    if model.appearance:
+    if not is_trained:
         sentences.append(
-            f"In the embedding, {model.appearance.dim} numbers described appearance. They were whitened features of "
-            f"the backbone, fitted without labels, and made up {model.appearance.share:.0%} of the similarity."
+            "Training did not improve on the backbone in validation, so it was used without training."
+            if histories
+            else "The backbone was used without training, and its features were only whitened."
         )
-    if is_trained:
-        sentences += _training(config, network, history, has_validation, cite) if history else []
-        return sentences + _added_learners(config, network, cite)
-    if history:
-        return [*sentences, "Training did not improve on the backbone in validation, so it was used without training."]
-    return [*sentences, "The backbone was used without training, and its features were only whitened."]
+    else:
+        sentences += _training(config, model, histories[0], has_validation, cite) if histories else []
+        sentences += _added_learners(model, histories[1:], cite)
+        sentences += _augmentation(config, nouns, joined > 1) if histories else []
+        sentences += ["Training was then repeated on the training and validation sets together."] * config.budget.refit
+    return sentences + _embedding(network, nouns)
 
 
-def _layers(network: Network, count: int | None) -> str:
-    return counted(count or 0, "transformer block" if network.description.architecture.cuts_patches else "stage")
+def _backbone(model: Description, cite: Cite) -> str:
+    name = model.architecture.name
+    family = next((key for key in _BACKBONES if key in name.lower()), None)
+    return f"{_BACKBONES[family]}{cite(family)} ({name})" if family else name
 
 
-def _training(config: Config, network: Network, history: list[Round], has_validation: bool, cite: Cite) -> list[str]:
-    frozen, optimiser, steps = network.description.backbone.frozen, config.optimiser, steps_of_best(history)
-    start = "pretrained weights" if config.backbone.pretrained else "random weights"
+def _layers(model: Description, count: int) -> str:
+    noun = "transformer block" if model.architecture.cuts_patches else "stage"
+    return noun if count == 1 else counted(count, noun)
+
+
+def _frozen(model: Description) -> str:
+    return f", with its first {_layers(model, frozen)} frozen" if (frozen := model.backbone.frozen) else ""
+
+
+def _training(config: Config, model: Description, history: list[Round], has_validation: bool, cite: Cite) -> list[str]:
+    optimiser, start = config.optimiser, "pretrained weights" if config.backbone.pretrained else "random weights"
     loss = _part(_LOSSES, "loss", config.objective["loss"]["name"], cite) if config.objective.get("loss") else "a loss"
     objective = _part(_OBJECTIVES, "objective", config.objective["name"], cite).replace("{loss}", loss)
+    rate = f"{optimiser.rate:g}"
+    if optimiser.backbone_rate not in (None, optimiser.rate):
+        rate += f" for the new layers and at most {optimiser.backbone_rate:g} for the backbone,"
     sentences = [
-        f"The network was trained from {'an earlier model' if config.start_from else start}"
-        + (f", with its first {_layers(network, frozen)} frozen" if frozen else "")
-        + f", to minimise {objective}.",
-        f"The optimiser was {_OPTIMISERS.get(optimiser.kind, optimiser.kind)}, with a learning rate of "
-        f"{optimiser.rate:g} and a batch size of {config.batch.size} (lookalike's method “{config.method}”, with its "
-        f"{config.recipe} recipe and random seed {config.seed}).",
+        f"This network was trained from {'an earlier model' if config.start_from else start}{_frozen(model)}, to "
+        f"minimise {objective}.",
+        f"The optimiser was {_OPTIMISERS.get(optimiser.kind, optimiser.kind)}, with a learning rate of {rate} and a "
+        f"batch size of {config.batch.size} (lookalike's method “{config.method}”, with its {config.recipe} recipe and "
+        f"random seed {config.seed}).",
     ]
     if (schedule := config.schedule["name"]) != "fixed":
         sentences.append(
             f"The embedding was divided into {_part(_SCHEDULES, 'subspaces of the schedule', schedule, cite)}."
         )
-    total = counted(sum(past.steps for past in history), "step")
-    kept = "with the best retrieval on the validation set were kept"
+    if not has_validation:
+        return [*sentences, f"Training took {counted(steps_of_best(history), 'step')}."]
+    kept = "the one with the best score was kept"
     if config.budget.patience:
-        kept = "of the last round whose retrieval on the validation set was within noise of the best were kept"
-    sentences.append(
-        f"Training took {total}, and the weights {kept} (step {steps:,})."
-        if has_validation
-        else f"Training took {counted(steps, 'step')}."
-    )
-    return (
-        sentences + ["Training was then repeated on the training and validation sets together."] * config.budget.refit
-    )
+        kept = "the last one whose score was not clearly below the best was kept"
+    return [*sentences, f"Checkpoints were scored by retrieval on the validation set, and {kept}: {_kept(history)}."]
 
 
-def _added_learners(config: Config, network: Network, cite: Cite) -> list[str]:
+def _kept(history: list[Round]) -> str:
+    return f"that of step {steps_of_best(history):,} of {sum(past.steps for past in history):,}"
+
+
+def _added_learners(model: Description, histories: list[list[Round]], cite: Cite) -> list[str]:
     """Return the sentences on the networks that were trained after the first one, or none if there were none."""
-    model, sentences = network.description, []
-    for learner, settings in zip(model.learners, config.learners or (None,) * len(model.learners), strict=False):
-        name, size = (
-            learner.description.architecture.name,
-            "×".join(map(str, learner.description.views.image_size or ())),
-        )
+    sentences, described = [], None
+    for number, (learner, history) in enumerate(zip_longest(model.learners, histories), 2):
+        own = learner.description
         if learner.weight:
-            backbone = f"ConvNeXt{cite('convnext')} ({name})" if "convnext" in name.lower() else name
-            length = f" for up to {counted(settings.steps, 'step')}" if settings and settings.steps else ""
+            size = "×".join(map(str, own.views.image_size or ()))
             sentences.append(
-                f"A further network, with the backbone {backbone} and average pooling, was trained separately with "
-                f"the same loss{length}, on randomly cropped images of up to {size} pixels."
+                f"Network {number} was like network {number - 1}, with another random seed."
+                if (own.architecture, own.backbone) == described
+                else f"Network {number} was {_backbone(own, cite)} with average pooling. It was trained with the same "
+                f"loss and optimiser{_frozen(own)}, on images of up to {size} pixels."
             )
-    if not sentences:
-        return []
-    weights = [f"{weight:.0%}" for number, weight in enumerate(model.learner_weights) if weight or not number]
-    return [
-        *sentences,
-        "The trained part of the embedding joined the embeddings of these networks, with weights of "
-        f"{', '.join(weights[:-1])} and {weights[-1]} that were chosen on the validation set.",
+            sentences += [f"Its kept checkpoint was {_kept(history)}."] if history else []
+            described = own.architecture, own.backbone
+        elif history:
+            sentences.append(
+                f"A further network, {_backbone(own, cite)}, was trained too. It did not improve retrieval on the "
+                "validation set, and was left out."
+            )
+    return sentences
+
+
+def _augmentation(config: Config, nouns: Nouns, has_added_learners: bool) -> list[str]:
+    views = config.views
+    changes = ["cropped"] + ["flipped"] * any(views.flips) + ["rotated"] * bool(views.max_turn)
+    changes += ["changed in brightness, contrast and saturation"] * bool(views.colour_jitter)
+    what = f"{nouns.images} were randomly {in_words(changes)}."
+    if config.budget.live_views or config.budget.extra_views:
+        return [f"Training {what}"]
+    return [f"Except for the first network, training {what}"] * has_added_learners
+
+
+def _embedding(network: Network, nouns: Nouns) -> list[str]:
+    model = network.description
+    sentences = [
+        f"The result for each {nouns.case} was an embedding, a vector of {network.subspaces.dim} numbers. The "
+        f"similarity of two {nouns.cases} was the cosine of their embeddings."
     ]
+    if network.learners:
+        weights = in_words(f"{weight:.0%}" for weight in model.learner_weights if weight)
+        sentences.append(
+            f"The embedding held the networks' vectors side by side, with weights of {weights} that were chosen on "
+            "the validation set."
+        )
+    if model.appearance:
+        sentences.append(
+            f"Of its numbers, {model.appearance.dim} described appearance, and made up {model.appearance.share:.0%} of "
+            f"the similarity. They were features of the {'first ' * bool(network.learners)}backbone that were "
+            "decorrelated and scaled to equal variance (whitened), without the use of labels."
+        )
+    return sentences
 
 
 def _part(known: dict[str, tuple[str, str | None]], what: str, name: str, cite: Cite) -> str:

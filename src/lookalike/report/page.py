@@ -41,6 +41,7 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import LOCK, RunFolder
 from lookalike.storage.spreadsheet import write_csv
 from lookalike.storage.versions import read_json, write_json
+from lookalike.training.trainer import score_name
 
 _MOST_FINDINGS = 3
 
@@ -94,6 +95,8 @@ def write_report(
         has_useless_answers=bool(useless_predictions(metrics)),
         leaks=leak_tables(metrics),
         model=model,
+        trained_learners=len(evaluation.histories),
+        validation_score=score_name(evaluation.histories[0][0].metrics) if evaluation.histories else "",
         searches_training=evaluation.searched is not evaluation.queries.model,
         files={name for name, file in (files | {"inspection": target.inspection}).items() if file.exists()},
         answers=answer_tables(metrics),
@@ -155,7 +158,7 @@ def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, 
         write_card(run, evaluation.config, network, metrics, names, target.card, run_data)
     else:
         remove(target.card)
-    attends = evaluation.history or (metrics["split"] == OTHER and encoder.description.method != "untrained")
+    attends = evaluation.histories or (metrics["split"] == OTHER and encoder.description.method != "untrained")
     attended = strongest_images(evaluation.in_pytorch, evaluation.images, evaluation.rows, cache) if attends else []
     of_classes = class_examples(evaluation, RunPredictor(run, encoder, cache.folder, reads_gallery=False))
     write_report(evaluation, attended, of_classes, target, run_data, "" if hide_names else shown_name(run))
@@ -213,7 +216,7 @@ def _metric_warnings(evaluation: Evaluation) -> list[str]:
             f"{metrics['folds']} cross-validation models that was not trained on it. The pictures show the final "
             "model, which has learned from all labelled images."
         )
-    if metrics["split"] == "val" and evaluation.history:
+    if metrics["split"] == "val" and evaluation.histories:
         warnings.append(
             "The validation images were used to choose this model, so these metrics are a little optimistic. "
             "Report the metrics of the test split."

@@ -24,7 +24,7 @@ from lookalike.report.examples import (
 from lookalike.report.tables import METRIC_NAMES
 from lookalike.storage.manifest import Round
 from lookalike.training.loop import best_round
-from lookalike.training.trainer import deciding
+from lookalike.training.trainer import deciding, validation_score
 
 # The accuracy curve starts at this many images, since the accuracy of fewer is mostly noise.
 _FEWEST_PREDICTIONS = 10
@@ -170,26 +170,44 @@ def _commonest(labels: np.ndarray, count: int) -> np.ndarray:
     return present[np.argsort(-sizes, kind="stable")[:count]]
 
 
-def training_curves(history: list[Round], marks_kept: bool) -> Figure:
-    """Plot the training loss and the validation metrics by step. With `marks_kept`, mark the weights that were kept."""
-    figure = Figure(figsize=(9, 3.6))
+def training_curves(histories: list[list[Round]], joined: dict[str, float] | None, kept: int) -> Figure:
+    """Plot each learner's training loss and validation by step, and mark the checkpoints of the first `kept` learners.
+
+    A single learner gets a line for each metric of its validation score. Several learners get a line each for the
+    score itself, and the score of the `joined` learners is drawn as a level.
+    """
+    figure = Figure(figsize=(9, 3.8))
     loss, validation = figure.subplots(1, 2, sharex=True)
+    is_alone = len(histories) == 1
+    for number, history in enumerate(histories):
+        steps, colour = np.cumsum([past.steps for past in history]), "black" if is_alone else f"C{number}"
+        loss.plot(steps, [past.loss for past in history], marker=".", color=colour)
+        curves = {f"Network {number + 1}": [validation_score(past.metrics) for past in history]}
+        if is_alone:
+            curves = {
+                METRIC_NAMES[name]: [past.metrics[name] for past in history] for name in deciding(history[0].metrics)
+            }
+        for label, values in curves.items():
+            validation.plot(steps, 100 * np.array(values), marker=".", label=label)
+            if number < kept:
+                best = steps[best_round(history)], 100 * values[best_round(history)]
+                validation.plot(*best, "o", color="black", fillstyle="none", markersize=9, label="Checkpoint kept")
+    if joined:
+        score = 100 * validation_score(joined)
+        validation.axhline(score, color="black", linestyle="--", linewidth=1, label=f"Joined model: {score:.1f}")
+    # Only a model of one learner has a schedule with these events.
+    history = histories[0]
     steps = np.cumsum([past.steps for past in history])
-    loss.plot(steps, [past.loss for past in history], marker=".", color="black")
-    for name in deciding(history[0].metrics):
-        validation.plot(steps, [100 * past.metrics[name] for past in history], marker=".", label=METRIC_NAMES[name])
     tuning = [step - past.steps for step, past in zip(steps, history, strict=True) if past.phase == "fine-tuning"]
     for axes in (loss, validation):
         for step in steps[[past.split for past in history]]:
             axes.axvline(step, color=COLOURS[4], linestyle="--", linewidth=1, label="Subspace added")
         if tuning:
             axes.axvspan(tuning[0], steps[-1], color=QUIET, alpha=0.12, linewidth=0, label="Fine-tuning")
-        if marks_kept:
-            axes.axvline(steps[best_round(history)], color=QUIET, linestyle=":", label="Weights kept")
     loss.set(xlabel="Step", ylabel="Training loss")
-    validation.set(xlabel="Step", ylabel="Validation, %")
+    validation.set(xlabel="Step", ylabel="Validation, %" if is_alone else "Validation score, %")
     legend_entries = dict(zip(*reversed(validation.get_legend_handles_labels()), strict=True))
-    figure.legend(legend_entries.values(), legend_entries.keys(), loc="outside lower center", ncols=len(legend_entries))
+    figure.legend(legend_entries.values(), legend_entries.keys(), loc="outside lower center", ncols=6)
     return figure
 
 
@@ -227,11 +245,13 @@ def report_plots(
             plots["reliability"] = reliability_diagram(known)
             if "answered" not in left_out:
                 plots["answered"] = accuracy_by_share_answered(known)
-    if evaluation.history and is_run_data:
-        fell_back = evaluation.encoder.description.method == "untrained"
-        plots["training"] = training_curves(evaluation.history, marks_kept=not fell_back)
+    if evaluation.histories and is_run_data:
+        model = evaluation.encoder.description
+        # A learner that was left out is always the last one that was trained.
+        kept = 0 if model.method == "untrained" else model.joined_learners
+        plots["training"] = training_curves(evaluation.histories, evaluation.joined if kept > 1 else None, kept)
         if len(evaluation.in_pytorch.network.trainable.sizes) > 1:
-            plots["subspaces"] = subspace_sizes(evaluation.history)
+            plots["subspaces"] = subspace_sizes(evaluation.histories[0])
     if of_classes:
         plots["evidence"] = examples.evidence_plot(evaluation, of_classes, label_of)
     if attended:
@@ -240,7 +260,7 @@ def report_plots(
                 plots[name] = attention_plot(evaluation, attended, first, label_of)
         if channels := channel_plot(evaluation):
             plots["channels"] = channels
-    if is_run_data and not (evaluation.history and retrieval):
+    if is_run_data and not (evaluation.histories and retrieval):
         clusters = examples.clusters_of(evaluation)
         plots["map"] = examples.picture_map(evaluation, clusters)
         plots["clusters"] = examples.cluster_sheets(evaluation, clusters)

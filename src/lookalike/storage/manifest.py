@@ -97,6 +97,11 @@ class Manifest:
     is_shared_copy: bool = False
     """Whether `share` wrote this run. Its `warnings` are then the cautions that go with every prediction."""
 
+    @property
+    def histories(self) -> list[list[Round]]:
+        """The rounds of each learner that was trained, beginning with the first. It is empty if none was."""
+        return [self.history, *self.learner_histories] if self.history else []
+
     def to_json(self) -> Json:
         """Return the manifest as JSON data.
 

@@ -187,7 +187,8 @@ class Cell:
             sender.send(message_of(error) if isinstance(error, LookalikeError) else repr(error))
 
     def _record_costs(self) -> None:
-        seconds = sum(past.step_seconds + past.other_seconds for past in self.run.read_manifest().history)
+        histories = self.run.read_manifest().histories
+        seconds = sum(past.step_seconds + past.other_seconds for history in histories for past in history)
         subspaces = len(load_network(self.run.model).trainable.sizes)
         costs = {"seconds": seconds, **_peak_memory(), "subspaces": subspaces}
         write_json(self._costs_file, "comparison", costs | {"warnings": self.run.warnings_for_results()})

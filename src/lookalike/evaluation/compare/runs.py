@@ -166,7 +166,7 @@ def _scored(
     open_model: Callable[[Path], Encoder],
     cache_dir: AnyPath | None,
 ) -> tuple[np.ndarray, Answers | None, str]:
-    """Return a run's embeddings of these rows of its `recorded` split, any predictions, and its backbone's name."""
+    """Return a run's embeddings of these rows of its `recorded` split, any predictions, and its backbones' names."""
     encoder, cache = open_model(run.path), cache_of(run, cache_dir)
     dataset, images = open_run_data(run, encoder.views, cache, on)
     row_of = {(case.path, case.digest): row for row, case in enumerate(dataset.cases)}
@@ -182,7 +182,8 @@ def _scored(
         predictor = RunPredictor(run, encoder, cache.folder).load_or_fit()
         answer = predictor.answer(encoded, model.classes, DEFAULT_LEVEL, dataset.kind)
         answers = paired_with_truth(answer, dataset, rows)
-    return encoded.vectors, answers, model.architecture.name
+    backbones = [model, *(learner.description for learner in model.learners if learner.weight)]
+    return encoded.vectors, answers, " + ".join(network.architecture.name for network in backbones)
 
 
 def _predict_alike(answers: Sequence[Answers | None]) -> bool:
