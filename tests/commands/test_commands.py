@@ -60,14 +60,13 @@ def test_evaluate_score_embed_and_the_api_agree(finished_run, table, tmp_path, c
 def test_the_terminal_names_both_protocols_and_the_baselines(finished_run, command):
     text = command("evaluate", finished_run, "--no-report").out
     for words in (
-        "against each other",
-        "against the training gallery",
+        "Search among the test images",
+        "Search of the training images",
         "Untrained",
         "commonest class",
-        "inflated",
-        "K = 2",
     ):
         assert words in text
+    assert "inflated" not in text and "inflated" in (finished_run / "report.html").read_text()
 
 
 def test_scoring_val_keeps_the_report_of_test(finished_run, command):

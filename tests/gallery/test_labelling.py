@@ -113,7 +113,10 @@ def test_edits_outlast_all_but_a_removal(own_run, table, quick_flags, tmp_path, 
     assert [case.digest in log for case in cases[:3]] == [False, False, True] and edited() == names[2:]
 
 
-def test_doubts_and_suggestions_leave_once_they_are_answered(own_run, command):
+def test_doubts_and_suggestions_leave_once_they_are_answered(own_run, command, tmp_path):
+    mistyped = zip(opened(own_run)[1][-3::2], ("plian", "rigned"), strict=True)
+    write_csv(tmp_path / "typos.csv", [{"path": case.path, "label": label} for case, label in mistyped])
+    lookalike.load(own_run).index(tmp_path / "typos.csv")
     labelling, cases = opened(own_run)
     assert labelling.doubts() is None and labelling.suggestions() == []
     labelling.label([case.id for case in cases[:20]], "")
@@ -122,7 +125,7 @@ def test_doubts_and_suggestions_leave_once_they_are_answered(own_run, command):
     doubts, listed = labelling.doubts(1000), [row for row in rows if row["suggested"] != row["label"]]
     assert [(one.case.path, one.suggested) for one in doubts] == [(row["path"], row["suggested"]) for row in listed]
     labelling.label([doubts[0].case.id], doubts[0].case.label)
-    assert labelling.doubts(1000) == doubts[1:]
+    assert labelling.doubts(1000) == doubts[1:] != []
 
     first, second = labelling.suggestions(2)
     labelling.label([first.id], "new")

@@ -129,6 +129,7 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
         ],
         "trained_on": 2,
         "validated_on": 2,
+        "shared_as": [],
     }
 
     said = command("remove", run, *names).out
