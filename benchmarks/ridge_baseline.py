@@ -12,6 +12,7 @@ import argparse
 
 import numpy as np
 import pandas
+import torch
 from plain_script import embed
 from scipy.stats import bootstrap
 from sklearn.linear_model import Ridge
@@ -24,12 +25,14 @@ from lookalike.storage.run_folder import RunFolder
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("run", type=RunFolder)
 parser.add_argument("--size", type=int, default=224)
+parser.add_argument("--bfloat16", action="store_true", help="Compute the features faster, on a CPU with that format.")
 arguments = parser.parse_args()
 
 dataset = read_run_split(arguments.run)
 paths, values = [str(case.path) for case in dataset.cases], dataset.labels().astype(float)
 train, val, test = (dataset.rows(split) for split in ("train", "val", "test"))
-features = embed(paths, (arguments.size, arguments.size))
+with torch.autocast("cpu", enabled=arguments.bfloat16):
+    features = embed(paths, (arguments.size, arguments.size))
 ridges = [
     make_pipeline(StandardScaler(), Ridge(penalty)).fit(features[train], values[train])
     for penalty in np.geomspace(1, 1e5, 21)

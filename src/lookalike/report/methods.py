@@ -98,6 +98,7 @@ class Methods:
         self._metrics, self._has_validation = evaluation.metrics, "val" in run_data.splits
         self.works: list[str] = []
         network, histories = evaluation.in_pytorch.network, evaluation.histories
+        self._first = "first " * bool(network.learners)
         paragraphs = {
             "Data": self._data(),
             "Model": model_sentences(
@@ -134,7 +135,7 @@ class Methods:
         if "accuracy" in metrics:
             sentences.append(
                 f"The probability of each {kind.wording.noun} came from logistic regression on the embedding and on "
-                "the backbone's features."
+                f"the {self._first}backbone's features."
             )
         is_calibrated = self._has_validation and not self._evaluation.config.budget.refit
         if "differential_size" in metrics and (is_calibrated or metrics.get("is_recalibrated")):
@@ -158,8 +159,8 @@ class Methods:
         if "target" in metrics:
             sentences.append(
                 f"The value of {metrics['target']} was predicted by ridge regression on the embedding and on the "
-                "backbone's features. Its mean absolute error was compared with that of always predicting the median "
-                "of the training set."
+                f"{self._first}backbone's features. Its mean absolute error was compared with that of always "
+                "predicting the median of the training set."
             )
         if "interval_coverage" in metrics:
             sentences.append(
@@ -185,6 +186,9 @@ class Methods:
                 f"Each {split} {nouns.case} served as a query, for which {' and, separately, '.join(searched)} were "
                 f"ranked by cosine similarity. The ranking left out {without}duplicates of the query."
             )
+        if searched and any("untrained" in systems for systems in metrics["protocols"].values()):
+            baseline = "earlier model" if self._evaluation.config.start_from else f"{self._first}backbone"
+            sentences.append(f"The {baseline}, as it was before any training on these data, served as a baseline.")
         if relevance := self._evaluation.dataset.kind.wording.relevance:
             sentences.append(nouns.reword(relevance))
         return sentences
