@@ -52,7 +52,7 @@ def test_a_nearly_certain_frame_is_named_and_its_class_is_never_ruled_out(count,
 def test_frames_that_contradict_a_vote_are_named():
     assert frames_against_vote(Frames(30, {"clean": list(range(30))}, []), "clean", ["clean"]) == ""
     frames = Frames(30, {"bleeding": [3, 4, 5], "clean": [0, 1, 2]}, [])
-    assert "bleeding in 3 of its 30 frames (3-5)" in frames_against_vote(frames, "clean", ["bleeding"])
+    assert "bleeding in 3 of its 30 frames (4-6), counted from 1" in frames_against_vote(frames, "clean", ["bleeding"])
     assert frames_against_vote(frames, "bleeding", ["bleeding"]) == ""
     assert "clean in 3" in frames_against_vote(frames, "bleeding", ["bleeding", "clean"])
 

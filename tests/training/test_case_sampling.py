@@ -54,7 +54,7 @@ def test_the_gates_choice_counts_from_the_next_round_and_survives_a_checkpoint(i
 def test_late_in_training_the_weighted_draws_estimate_the_mean_of_all_images(images):
     sampler = with_a_high_score(images, 50)
     sampler.start_round(6, 8)
-    drawn = sampler.draw(DRAWS, np.random.default_rng(0))
+    drawn = sampler.draw(np.tile(DRAWS, 8), np.random.default_rng(0))
     weights = np.bincount(drawn.numbers.ravel(), np.exp(drawn.log_weights).ravel()) / drawn.numbers.size
     assert weights[[50, *FINDING]] == pytest.approx(1 / LENGTH, rel=0.25)
     assert weights @ np.arange(LENGTH) == pytest.approx((LENGTH - 1) / 2, rel=0.03)
