@@ -287,6 +287,14 @@ def test_key_slices_of_different_scans_stay_apart(tmp_path):
     assert not dataset_of(tmp_path).has_cases and counts(dataset_of(tmp_path, "series")) == [1] * 4
 
 
+@pytest.mark.parametrize(("numbers", "expected"), [((7, 6, 5, 4), [4]), ((30, 12, 41, 5), [1, 1, 1, 1])])
+def test_another_patient_id_in_each_slice_parts_only_key_slices(tmp_path, numbers, expected):
+    for place, number in enumerate(numbers):
+        tags = {"PatientID": f"p{place}", "InstanceNumber": number, "ImagePositionPatient": [0, 0, 3 * place]}
+        write_series(tmp_path, body()[place : place + 1], [place], Modality="CT", **tags)
+    assert counts(dataset_of(tmp_path, "series")) == expected
+
+
 def test_slices_are_joined_by_default_only_where_that_fits(tmp_path):
     for patient in "ab":  # An anonymiser gave both the same series id.
         write_series(tmp_path / patient, body(), Modality="CT", PatientID=patient)

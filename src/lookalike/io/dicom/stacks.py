@@ -23,6 +23,7 @@ SAME_PLACE = 0.01
 """Positions that differ by at most this many millimetres count as equal."""
 FEWEST_SLICES = 3
 """Fewer slices than this are single pictures, and not a volume."""
+_INSTANCE_NUMBER = 3  # Its place in `Slice.order`.
 _SAME_DIRECTION, _MOST_MILLIMETRES_OFF_THE_LINE = 0.01, 1
 _RETAKEN, _REFERENCE = f"{NOT_AN_IMAGE}a slice that was taken again", f"{NOT_AN_IMAGE}a reference picture of a series"
 
@@ -32,6 +33,7 @@ def stacks_of(slices: Iterable[Slice], skipped: dict[str, str], rules: ScanRules
 
     Files that belong to a series but to none of its volumes are added to `skipped`, with the reason.
     """
+    slices = slices if rules == "0.2" else _with_one_patient_for_a_series(slices)
     by_kind, stacks = _grouped(slices, lambda slice_: slice_.kind), list[Stack]()
     for kind in sorted(by_kind):
         alike = sorted(by_kind[kind], key=lambda slice_: slice_.order)
@@ -55,6 +57,20 @@ def _grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     for item in items:
         groups[key(item)].append(item)
     return groups
+
+
+def _with_one_patient_for_a_series(slices: Iterable[Slice]) -> Iterator[Slice]:
+    """Ignore the patient ids of a series in which an anonymiser gave each slice another one.
+
+    The slices must be numbered without gaps in the order of their positions. Key slices of different patients, to which
+    an anonymiser gave one series id, are not.
+    """
+    for series in _grouped(slices, lambda slice_: (slice_.kind._replace(patient=""), slice_.path.parent)).values():
+        if 1 < len({slice_.kind.patient for slice_ in series}) == len(series) == len(places := _places(series)):
+            steps = set(np.diff([series[index].order[_INSTANCE_NUMBER] for (index,) in places]).tolist())
+            if steps in ({1}, {-1}):
+                series = [replace(slice_, kind=slice_.kind._replace(patient="")) for slice_ in series]
+        yield from series
 
 
 def _places(slices: Stack) -> list[list[int]]:
