@@ -41,7 +41,8 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
             else f"{root} holds no images, such as JPEG, PNG, TIFF or DICOM files. Check the path."
         )
     no_labels = Unlabelled(f"The images in {root} have no labels. Put them in a folder per class, or give a table.")
-    if labelled and all(file.parent == root for file in (*listing.images, *listing.unread)):
+    parents = {file.parent.relative_to(root).parts for file in (*listing.images, *listing.unread)}
+    if labelled and all(not parts or (len(parts) == 1 and split_named(parts[0])) for parts in parents):
         raise no_labels  # This precedes every note, since the caller may read the folder again without labels.
     masks = pass_over(dataset, [listing], root)
     names_below = cache(lambda folder: folder.relative_to(root).parts)

@@ -106,7 +106,7 @@ def summary_lines(summary: dict[str, Any], class_name: Callable[[str], str] = st
     sets = summary["duplicates"]
     skipped, in_cases = summary["passed_over"], summary["images_in_cases"]
     none_found = "none found. If a patient has several images, pass --group or --group-pattern"
-    ungrouped = "one for each image" if summary["grouped_by"] else none_found
+    ungrouped = f"one for each {'case' if in_cases else 'image'}" if summary["grouped_by"] else none_found
     lines = {
         "Cases": in_cases and f"{summary['images']:,}",
         "Images": f"{in_cases or summary['images']:,} of {' to '.join(sizes)} pixels"
