@@ -189,7 +189,7 @@ def reading(path: Path) -> Iterator[None]:
         raise UnreadableImage(path, _UNKNOWN_FORMAT) from error
     except Exception as error:
         stop_if_passing(error, path)
-        cause = " ".join(str(error).split())[:200]
+        cause = " ".join(re.sub(r"\(\d+ bytes not processed\)", "", str(error)).split())[:200]
         is_intact = isinstance(error, NotImplementedError) or cause.lower().startswith("unsupported")
         raise UnreadableImage(path, f"{'unsupported' if is_intact else 'damaged or truncated'}: {cause}") from error
 
