@@ -27,8 +27,9 @@ from lookalike.inference.encoded import Encoded
 from lookalike.io.archives import file_of
 from lookalike.io.pictures import Picture, digest_of, held_digest, picture_of
 from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Source, UnreadableImage, is_dicom
+from lookalike.io.video import is_frame_path
 from lookalike.prediction.answer import Answer
-from lookalike.prediction.evidence import evidence_in
+from lookalike.prediction.evidence import evidence_in, prediction_map
 from lookalike.storage.cache import key_of
 
 _MATCHES_PER_CELL = 6
@@ -138,21 +139,44 @@ class Queries:
             content |= {"image": number, "parts_b": (match_side.image_vectors @ query_vector).tolist()}
         return content
 
+    def evidence(self, query: bytes | GalleryCase, name: str | None, number: int | None) -> dict[str, Any]:
+        """Return as JSON what each region of one image adds to the prediction of the class or finding `name`.
+
+        For a case of several images, `number` chooses the image. The default is the one that speaks most for `name`.
+        """
+        mapped = partial(prediction_map, self._encoder, self._searcher.predictor, name)
+        if not (several := self._opened_images(query)):
+            source, from_preview = (query, False) if isinstance(query, bytes) else self.files.source(query, True)
+            return mapped(lambda _: self._read_picture(source).reduced) | {"from_preview": from_preview}
+        contents, encoded = several
+        return mapped(partial(self._reduced_image, contents), encoded, number) | {"from_preview": False}
+
+    def _opened_images(self, case: bytes | GalleryCase) -> tuple[SeenCase, Encoded] | None:
+        """Open a case of several images, with its known embedding. Return None for a single image."""
+        if isinstance(case, bytes):
+            files = case_of_upload(case, self._encoder.description.cases)
+            if not files:
+                return None
+            return open_as_seen(files, self._encoder.views.settings), self._embedded_upload(files)[1]
+        contents = self.files.contents(case)
+        return (contents, self._searcher.gallery.contents([case.id])[0]) if contents else None
+
+    def _reduced_image(self, contents: SeenCase, number: int) -> Image.Image:
+        part_of(contents, number)
+        return contents.reduced_image(number, self._encoder.views)
+
     def _side(self, case: bytes | GalleryCase, options: SearchOptions) -> _Side:
         """Open an upload or a gallery case as one side of a match, restricted to any regions that `options` name."""
+        if several := self._opened_images(case):
+            return self._side_of_images(*several, options)
         if isinstance(case, bytes):
-            if files := case_of_upload(case, self._encoder.description.cases):
-                encoded = self._embedded_upload(files)[1]
-                return self._side_of_images(open_as_seen(files, self._encoder.views.settings), encoded, options)
             return self._side_of_file(case, False, options)
-        if contents := self.files.contents(case):
-            return self._side_of_images(contents, self._searcher.gallery.contents([case.id])[0], options)
         source, from_preview = self.files.source(case, for_regions=bool(options.box or options.finding))
         side = self._side_of_file(source, from_preview, options)
-        if not from_preview or options.box or options.finding:
+        if options.box or options.finding:
             return side
         # The stored vector is the one that the search used. With it the similarity and the other side's map are exact,
-        # and only this side's map comes from the preview.
+        # even if this side's map comes from the preview, or from a network that runs in another precision.
         vector = self._searcher.gallery.contents([case.id])[0].vectors[0] * self._searcher.scales(options)
         positions = side.attribute(0).positions * (source != no_preview())
         attribution = replace(side.attribute(0), positions=positions, unplaced=vector - positions.sum(axis=(0, 1)))
@@ -172,12 +196,11 @@ class Queries:
         if options.box or options.finding:
             raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
         assert encoded.parts is not None
-        scales, views = self._searcher.scales(options), self._encoder.views
+        scales = self._searcher.scales(options)
         vector, image_vectors = encoded.vectors[0] * scales, encoded.parts[0].vectors * scales
 
         def attribute(number: int) -> Attribution:
-            part_of(contents, number)
-            attribution = attribution_of(self._encoder, contents.reduced_image(number, views))
+            attribution = attribution_of(self._encoder, self._reduced_image(contents, number))
             # An image enters its case with one gain for each subspace, so its stored vector gives each subspace's
             # length.
             attribution = attribution.weighted(attribution.subspaces.sums(image_vectors[number] ** 2).tolist())
@@ -255,6 +278,13 @@ class GalleryFiles:
             return None
         stamp = str(case_files.stamp())
         return self._open(case_files, stamp, None if stamp == case.stamp else case.digest)
+
+    def video_around(self, case: GalleryCase, frame_rate: float) -> SeenCase | None:
+        """Open the video of which a case is one frame. Return None for any other case, or if the video has changed."""
+        if case.images or not is_frame_path(frame := Path(case.path)) or self.source(case)[1]:
+            return None
+        video = CaseFiles(frame.parent, (frame.parent,), frame_rate=frame_rate)
+        return self._open(video, str(video.stamp()), None)
 
 
 def part_of(contents: SeenCase, number: int) -> Part:

@@ -43,17 +43,35 @@ def from_images(images: np.ndarray, plane: str) -> np.ndarray:
     return np.moveaxis(images[:, ::-1, ::-1], (0, 1, 2), (normal, *UP_AND_LEFT[normal]))
 
 
+def _sampled_slices(volume: Volume) -> list[int]:
+    count = min(len(volume), _MOST_SAMPLES)
+    return [int((number + 0.5) * len(volume) / count) for number in range(count)]
+
+
 def displayed_voxels(volume: Volume, window: Window | None) -> np.ndarray:
     """Return the volume as it is displayed, as uint8 RGB in patient order with at most 256 samples along each axis.
 
     That takes at most 50 MB. Of a longer scan only evenly spaced slices are read, and a damaged slice stays black.
     """
-    width, height, count = (min(length, _MOST_SAMPLES) for length in (*volume.size, len(volume)))
-    images = np.zeros((count, height, width, 3), np.uint8)
-    for image, index in zip(images, ((np.arange(count) + 0.5) * len(volume) / count).astype(int).tolist(), strict=True):
+    (width, height), slices = (min(length, _MOST_SAMPLES) for length in volume.size), _sampled_slices(volume)
+    images = np.zeros((len(slices), height, width, 3), np.uint8)
+    for image, index in zip(images, slices, strict=True):
         with suppress(UnreadableImage):
             image[:] = np.asarray(volume.image(index, window).resize((width, height), Image.Resampling.BOX))
     return from_images(images, volume.plane)
+
+
+def cut_through(volume: Volume, voxels: np.ndarray, plane: str, index: int) -> Image.Image:
+    """Return one image of a plane from a volume's `displayed_voxels`, with unevenly spaced slices in their places."""
+    layer, across = voxels.take([index], PLANES.index(plane)), PLANES.index(volume.plane)
+    if volume.origins is not None and volume.axis == 2 and plane != volume.plane:
+        origins = volume.origins[[volume.stored_index(number) for number in _sampled_slices(volume)]]
+        depths = np.linalg.norm(origins - origins[0], axis=1)
+        places = np.interp(np.linspace(0, depths[-1], _MOST_SAMPLES), depths, np.arange(len(depths)))
+        before, share = places.astype(int), np.expand_dims(places % 1, [axis for axis in range(4) if axis != across])
+        blended = (1 - share) * layer.take(before, across) + share * layer.take(before + 1, across, mode="clip")
+        layer = blended.round().astype(np.uint8)
+    return with_square_pixels(volume, as_images(layer, plane)[0], plane)
 
 
 def section_counts(volume: Volume, most: int) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """Explaining a prediction, by mapping what each region of an image adds to the log-odds of each class or finding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from typing import Any
@@ -14,7 +14,8 @@ from lookalike.data.cases import CaseInput
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message
 from lookalike.explain import Attribution, raw_attributions
-from lookalike.inference.encoded import Encoded
+from lookalike.inference.backend import ImageOutputs
+from lookalike.inference.encoded import Encoded, Parts
 from lookalike.inference.encoder import EncodedCase, Encoder
 from lookalike.prediction.answer import ANY_LEVEL, Answering
 
@@ -111,17 +112,45 @@ def evidence_of_case(
         _check_number(number, np.zeros(1, int), 1)
         evidence = evidence_of(encoder, predictor, case.picture.reduced)
     else:
-        shares = _shares_of_images(encoder, predictor, case, names)
+        shares = _shares_of_images(encoder, predictor, case.encoded, model.classes.index(names[0]) if names else None)
         _check_number(number, np.flatnonzero(np.isfinite(shares)), len(shares))
         number = int(shares.argmax()) if number is None else number
         reduced = case.contents.reduced_image(number, encoder.views)
         if model.cases.whole:
-            lengths = encoder.subspaces.sums(case.parts.vectors[number] ** 2).tolist()
+            lengths = _squared_lengths(encoder, case.parts, number)
             evidence = _evidence(encoder, predictor, reduced, case.encoded, lengths, fine=True)
         else:
             evidence = evidence_of(encoder, predictor, reduced)
         evidence = replace(evidence, image=case.parts.described(case.picture.path, number))
     return evidence.of_classes(names or evidence.classes), case
+
+
+def prediction_map(
+    encoder: Encoder,
+    predictor: Answering,
+    name: str | None,
+    read_image: Callable[[int], Image.Image],
+    case: Encoded | None = None,
+    number: int | None = None,
+) -> dict[str, Any]:
+    """Return as JSON the map that `Evidence` has for the class `name`, or the map of a predicted number.
+
+    `read_image` returns the reduced image with a given number. For a case of many images, whose embedding `case` is
+    already known, only one image is read: the one with this `number`, or else the one that speaks most for the class.
+    """
+    model, kind = encoder.description, encoder.description.label_kind
+    wanted = model.classes.index(kind.class_named(name or "", model.classes, "name")) if kind.predicts_classes else 0
+    lengths, of_case = encoder.subspaces.weights, {}
+    if case is not None and case.parts is not None:
+        shares = _shares_of_images(encoder, predictor, case, wanted)
+        number = int(shares.argmax()) if number is None else number
+        of_case = {"image": number, "parts": np.where(np.isfinite(shares), shares, 0).tolist()}
+    reduced = read_image(number or 0)
+    if case is not None and case.parts is not None and model.cases.whole:
+        lengths = _squared_lengths(encoder, case.parts[0], number or 0)
+    directions = _directions(encoder, predictor)[:, [wanted]]
+    maps, box = _maps(encoder, reduced, encoder.run([reduced], positions=True), directions, lengths, fine=True)
+    return {"map": maps[0].tolist(), "box": box} | of_case
 
 
 def evidence_in(
@@ -157,18 +186,29 @@ def _check_number(number: int | None, usable: np.ndarray, count: int) -> None:
     raise LookalikeError(Message(f"--number must be from 0 to {count - 1} for this case, not {number}."))
 
 
-def _shares_of_images(encoder: Encoder, predictor: Answering, case: EncodedCase, names: list[str]) -> np.ndarray:
-    """Return how much each image of a case speaks for the first of `names`, or else for the case's likeliest class.
+def _directions(encoder: Encoder, predictor: Answering) -> np.ndarray:
+    """Return the directions (D, C) in the embedding along which each class's log-odds rise, or a predicted number."""
+    model, directions = encoder.description, predictor.directions()
+    kind = model.label_kind
+    return directions @ kind.contrasts(len(model.classes)) if kind.predicts_classes else directions
+
+
+def _squared_lengths(encoder: Encoder, parts: Parts, number: int) -> list[float]:
+    return encoder.subspaces.sums(parts.vectors[number] ** 2).tolist()
+
+
+def _shares_of_images(encoder: Encoder, predictor: Answering, case: Encoded, wanted: int | None) -> np.ndarray:
+    """Return how much each image of a case speaks for the class with the number `wanted`, or else for the likeliest.
 
     An image that cannot be mapped gets minus infinity.
     """
-    model, parts = encoder.description, case.parts
-    kind, shares = model.label_kind, np.full(len(parts.images), -np.inf)
-    likeliest = int(predictor.answer(case.encoded, ANY_LEVEL).probabilities[0].argmax())
-    wanted = model.classes.index(names[0]) if names else likeliest
-    if model.cases.whole:
-        direction = predictor.directions() @ kind.contrasts(len(model.classes))[:, wanted]
-        return np.where(parts.vectors.any(axis=1), parts.vectors @ direction, shares)
+    assert case.parts is not None
+    model, parts = encoder.description, case.parts[0]
+    shares = np.full(len(parts.images), -np.inf)
+    if wanted is None:
+        wanted = int(predictor.answer(case, ANY_LEVEL).probabilities[0].argmax())
+    if model.cases.whole or not model.label_kind.predicts_classes:
+        return np.where(parts.vectors.any(axis=1), parts.vectors @ _directions(encoder, predictor)[:, wanted], shares)
     numbers, images = parts.as_single_images()
     answer = predictor.answer(images, ANY_LEVEL)
     shares[numbers] = np.where(answer.unfamiliar, -1, answer.probabilities[:, wanted])
@@ -191,19 +231,30 @@ def _evidence(
     model, outputs = encoder.description, encoder.run([reduced], positions=True)
     encoded = case or encoder.encode_outputs(outputs)
     answer = predictor.answer(encoded, ANY_LEVEL)
-    contrasts = model.label_kind.contrasts(len(model.classes))
-    log_odds, directions = predictor.logits(encoded)[0] @ contrasts, predictor.directions() @ contrasts
-
-    (unshifted,) = raw_attributions(encoder, [reduced], outputs)
-    is_refined = fine and min(unshifted.positions.shape[:2]) < _FINE_GRID
-    views = _with_shifted_views(encoder, reduced, unshifted) if is_refined else [unshifted]
-    maps = _mean_of_views(np.stack([view.weighted(squared_lengths).positions @ directions for view in views]))
+    log_odds = predictor.logits(encoded)[0] @ model.label_kind.contrasts(len(model.classes))
+    maps, box = _maps(encoder, reduced, outputs, _directions(encoder, predictor), squared_lengths, fine)
 
     unfamiliar = bool(answer.unfamiliar[0])
     probabilities, log_odds = np.where(unfamiliar, np.nan, [answer.probabilities[0], log_odds])
     whole = log_odds - maps.sum(axis=(1, 2))
-    evidence = Evidence(answer.classes, probabilities, log_odds, maps, whole, unshifted.box, unfamiliar, answer.notes)
+    evidence = Evidence(answer.classes, probabilities, log_odds, maps, whole, box, unfamiliar, answer.notes)
     return evidence.of_classes([answer.classes[number] for number in np.argsort(-log_odds, kind="stable")])
+
+
+def _maps(
+    encoder: Encoder,
+    reduced: Image.Image,
+    outputs: ImageOutputs,
+    directions: np.ndarray,
+    squared_lengths: list[float],
+    fine: bool,
+) -> tuple[np.ndarray, Box]:
+    """Return what each region adds along each of the directions (D, C), as (C, H, W), and the box that is mapped."""
+    (unshifted,) = raw_attributions(encoder, [reduced], outputs)
+    is_refined = fine and min(unshifted.positions.shape[:2]) < _FINE_GRID
+    views = _with_shifted_views(encoder, reduced, unshifted) if is_refined else [unshifted]
+    maps = np.stack([view.weighted(squared_lengths).positions @ directions for view in views])
+    return _mean_of_views(maps), unshifted.box
 
 
 def _with_shifted_views(encoder: Encoder, reduced: Image.Image, unshifted: Attribution) -> list[Attribution]:
