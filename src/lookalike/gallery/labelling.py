@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 from unicodedata import category, normalize
 
 import numpy as np
@@ -18,7 +19,7 @@ from lookalike.data.split_file import iter_split_cases
 from lookalike.data.tables.findings import listed_findings, surely_several
 from lookalike.data.tables.ids import spelling_key
 from lookalike.data.tables.reader import SPREADSHEET_ERROR
-from lookalike.errors import LookalikeError, Message
+from lookalike.errors import LookalikeError, Message, counted
 from lookalike.gallery.edited import EditedGallery, LabelTable, label_table
 from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.store import GalleryCase, NoSuchCase, case_id, matrix
@@ -47,6 +48,25 @@ class Doubt:
     score: float
 
 
+class Change(NamedTuple):
+    """What one edit did to one case."""
+
+    case_id: str
+    old: str
+    new: str
+
+
+class LabelsInTheWay(LookalikeError):
+    """An edit was refused, since it would replace labels. `labels` counts the cases that have each of those."""
+
+    def __init__(self, labels: Counter[str], unlabelled: int) -> None:
+        super().__init__(Message(f"This would replace the label of {counted(labels.total(), 'case')}."))
+        self.labels, self.unlabelled = labels, unlabelled
+
+
+IfLabelled = Literal["replace", "keep", "refuse"]
+
+
 class Labelling:
     """The labelling operations that the web page offers for one run's gallery."""
 
@@ -60,19 +80,29 @@ class Labelling:
     def counts(self) -> dict[str, int]:
         """Return the number of cases with each label. Unlabelled cases are counted under the empty string."""
 
-        def counted() -> dict[str, int]:
+        def by_label() -> dict[str, int]:
             return dict(Counter(self._gallery.select(["label"])["label"].to_pylist()).most_common())
 
-        return self._memo.get("counts", self._gallery.state, counted)
+        return self._memo.get("counts", self._gallery.state, by_label)
 
     def edited(self) -> dict[str, str]:
         return self._gallery.edited()
 
-    def label(self, ids: Sequence[str], text: str) -> Edit:
-        """Give the cases with these ids the label that the user typed. An empty text removes their label."""
+    def label(self, ids: Sequence[str], text: str, if_labelled: IfLabelled = "replace") -> Edit:
+        """Give the cases with these ids the label that the user typed. An empty text removes their label.
 
-        def labels(cases: list[GalleryCase]) -> list[str]:
-            return [self._accepted(text, replaced=cases)] * len(cases)
+        `if_labelled` says what happens if a case has another label already: that label is replaced, or it is kept, or
+        the whole edit is refused.
+        """
+
+        def labels(cases: list[GalleryCase]) -> dict[str, str]:
+            if if_labelled == "keep" and not (cases := [case for case in cases if not case.label]):
+                raise LookalikeError(Message("All of these cases have a label already."))
+            label = self._accepted(text, replaced=cases)
+            others = Counter(case.label for case in cases if case.label not in ("", label))
+            if others and if_labelled == "refuse":
+                raise LabelsInTheWay(others, sum(not case.label for case in cases))
+            return {case.picture: label for case in cases}
 
         return self._edit(ids, labels)
 
@@ -83,19 +113,49 @@ class Labelling:
         """
         self._kind.check_can_mark(finding)
 
-        def labels(cases: list[GalleryCase]) -> list[str]:
+        def labels(cases: list[GalleryCase]) -> dict[str, str]:
             choices = self.choices()
             name = finding if finding in choices and not present else self._accepted(finding)
-            return [self._kind.marked(case.label, name, present, choices) for case in cases]
+            return {case.picture: self._kind.marked(case.label, name, present, choices) for case in cases}
 
         return self._edit(ids, labels)
 
     def undo(self, number: int | None = None) -> Edit:
         return self._log.undo(number)
 
-    def history(self, count: int = 20) -> list[Edit]:
+    def redo(self, undone: Edit) -> Edit:
+        """Make an edit that was undone again, for those of its images that are still in the gallery."""
+
+        def labels() -> dict[str, str]:
+            present = self._stored_cases(list(wanted := undone.by_digest()))
+            if any(edit.number > undone.number and wanted.keys() & edit.by_digest() for edit in self._log.edits()):
+                raise LookalikeError(Message("A later edit has changed some of these cases, so this one stays undone."))
+            if not (kept := {picture: label for picture, label in wanted.items() if picture in present}):
+                raise NoSuchCase
+            return kept
+
+        return self._log.add(labels)
+
+    def history(self, count: int | None = 20) -> list[Edit]:
         """Return up to `count` label edits that have not been undone, the latest first."""
         return self._log.edits()[::-1][:count]
+
+    def changes(self) -> dict[int, list[Change]]:
+        """Return the changes that each edit made to the gallery's cases, by the edit's number."""
+
+        def replayed() -> dict[int, list[Change]]:
+            stored, current, changes = self._stored_cases(list(self._log.labels())), dict[str, str](), {}
+            for edit in self._log.edits():
+                given = edit.by_digest()
+                changes[edit.number] = [
+                    Change(stored_id, current.get(picture, stored_label), label)
+                    for picture, label in given.items()
+                    for stored_id, stored_label in stored.get(picture, ())
+                ]
+                current |= given
+            return changes
+
+        return self._memo.get("changes", self._gallery.state, replayed)
 
     def doubts(self, count: int = 50) -> list[Doubt] | None:
         """Return up to `count` cases whose label the last audit doubted, and that nobody has relabelled since.
@@ -146,8 +206,18 @@ class Labelling:
     def table(self) -> LabelTable:
         return label_table(self._run, self._gallery, self._model)
 
-    def _edit(self, ids: Sequence[str], labels_for: Callable[[list[GalleryCase]], list[str]]) -> Edit:
-        """Log one edit that gives the cases with these ids the labels that `labels_for` returns for them.
+    def _stored_cases(self, pictures: list[str]) -> dict[str, list[tuple[str, str]]]:
+        """Return the ids and the unedited labels of the cases that each of these keys of the log stands for."""
+        gallery, cases = self._gallery, dict[str, list[tuple[str, str]]]()
+        rows = gallery.stored(
+            ["id", "digest", "label"], gallery.among("digest", pictures) | gallery.among("id", pictures)
+        )
+        for row in rows.to_pylist():
+            cases.setdefault(row["digest"] or row["id"], []).append((row["id"], row["label"]))
+        return cases
+
+    def _edit(self, ids: Sequence[str], labels_for: Callable[[list[GalleryCase]], dict[str, str]]) -> Edit:
+        """Log one edit of the cases with these ids, whose new labels `labels_for` returns by their `picture`.
 
         `labels_for` runs under the log's lock, so that two browser tabs cannot give a new class two different
         spellings.
@@ -156,7 +226,7 @@ class Labelling:
         def labels() -> dict[str, str]:
             if len(cases := self._gallery.cases(ids)) < len(ids):
                 raise NoSuchCase
-            return {case.picture: label for case, label in zip(cases, labels_for(cases), strict=True)}
+            return labels_for(cases)
 
         if not ids:
             raise LookalikeError(Message("Choose at least one case to label."))
