@@ -33,7 +33,7 @@ def clinic(segmented_run, table, pictures, tmp_path_factory):
     rows = [line.split(",") for line in table.read_text().splitlines()[1:]]
     sexes = "female", "male"
     lines = [
-        f"{table.parent / path},{label},{group},{sexes[n // 2 % 2]},{5 + 5 * (n // 2 % 20)},{n % 3 * 4 + 2}"
+        f"{table.parent / path},{label},{group},{sexes[n // 2 % 2]},{5.0 + 5 * (n // 2 % 20)},{n % 3 * 4 + 2}"
         for n, (path, label, group) in enumerate(rows)
     ]
     for number, name in enumerate(["<b>", *"abcdef"]):
@@ -50,7 +50,7 @@ def scans(quick, tmp_path_factory):
     """An untrained model's gallery of three CT series, three slides as cases, and two more as tiles."""
     folder = tmp_path_factory.mktemp("scans")
     for seed in range(3):
-        write_series(folder / f"series/ct{seed}", body(seed).clip(-1000) - 300, uid=f"1.2.{seed}")
+        write_series(folder / f"series/ct{seed}", body(seed, 6 if seed else 16).clip(-1000) - 300, uid=f"1.2.{seed}")
     for seed, name in enumerate(["tiles/a", "tiles/b", "whole/c", "whole/d", "whole/e"]):
         (folder / name).parent.mkdir(exist_ok=True)
         tissue = (np.array(scene(seed, (128, 96))) / 2 + (130, 40, 100)).astype(np.uint8)

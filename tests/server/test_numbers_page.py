@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas
+import pytest
 from playwright.sync_api import expect
 from visiting import search_by
 
@@ -15,8 +16,13 @@ def test_the_page_shows_a_value_and_takes_a_number_as_a_label(pictures, quick, t
     query = model.search(pictures[0], 1)[0]["path"]
     page = visit(serve(model.path, edit=True) + search_by(query))
     expect(page.locator("#columns details[title=label] label")).to_have_text(model.classes)
-    expect(page.locator("#value")).to_contain_text(f"{model.predict([query]).predicted[0]} (90% interval: ")
+    expect(page.locator("#value")).to_contain_text("(90% interval: ")
+    # The page predicts from the stored embedding, which may have been computed in bfloat16.
+    assert float(page.inner_text("#value b")) == pytest.approx(model.predict([query]).value[0], abs=1)
     expect(page.locator("#neighbours b").first).to_contain_text("Value ")
+    page.locator("#value").get_by_text("Why?").click()
+    expect(page.locator("#case .note")).to_contain_text("raise the predicted value")
+    page.keyboard.press("Escape")
     form = page.locator(".label-form:visible").first
     form.locator("select").select_option("new")
     for text, shown in (("old", "plain number"), ("61.50", "Labelled Value 61.5")):

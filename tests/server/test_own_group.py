@@ -33,7 +33,7 @@ def test_a_gallery_of_one_slide_works(quick, tmp_path, no_plots, serve, visit):
     assert len(model.search(slide / "tile_0_0_32_32", 40)) == 12
     page = visit(serve(model.path) + search_by(slide / "tile_0_0_32_32") + "&k=40")
     assert "a.tif at 0, 0" not in results(page, 11)
-    expect(page.locator("#results-status")).to_contain_text("including its own group")
+    expect(page.locator("#results-status")).to_contain_text("including the query\u2019s own slide")
     expect(page.locator("#error")).to_be_hidden()
 
 
@@ -49,4 +49,10 @@ def test_the_page_takes_a_video_and_names_seconds(finished_run, tmp_path, serve,
     give(page, tmp_path / "data/b.mp4")
     results(page, 8)
     page.locator("#neighbours .open").first.click()
-    expect(page.locator("#side-a .steps output")).to_contain_text("Frame at ")
+    expect(page.locator("#side-a .place")).to_contain_text("Frame at ")
+
+    page = visit(page.url.partition("#")[0])
+    page.get_by_label("Enlarge a.mp4, frame at 1 s").click()
+    expect(place := page.locator("#case .place")).to_have_text("Frame at 1 s (3 of 4)")
+    page.locator("#case").get_by_text("Play").click()
+    expect(place).to_have_text("Frame at 0 s (1 of 4)")

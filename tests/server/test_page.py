@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from pypdf import PdfReader
 from visiting import (
     MARKUP,
+    Network,
     check_accessibility,
     downloaded,
     drag,
@@ -20,6 +21,7 @@ from visiting import (
     names,
     needs_chromium,
     parameters,
+    rest,
     results,
     search_by,
     searches,
@@ -55,33 +57,45 @@ def test_the_page_applies_the_operating_point(visit, serve, own_run, pictures):
     check_accessibility(page)
 
 
-def test_the_answer_is_calibrated_and_no_filter_changes_it(visit, address, model, pictures):
-    page, answer = visit(address), model.predict(pictures[30])
+def test_the_prediction_is_one_sorted_list_and_filters_change_only_its_examples(visit, address, model, pictures):
+    def examples(row):
+        return [one.get_attribute("title") for one in row.locator(".nearest button").all()]
+
+    page, possible = visit(address), (answer := model.predict(pictures[30])).differential[0]
+    expect(page.locator("#intro")).to_contain_text(re.compile("look alike.*labels"))
     expect(page.locator("header")).to_contain_text("not a medical device")
     give(page, pictures[30])
     assert results(page) == names(model.search(pictures[30], 10))
-    tiles = page.locator("#answer .classes > li")
-    expect(tiles.locator(".likelihood > span")).to_have_text([f"Spot, {name}" for name in answer.differential[0]])
-    for tile, name in zip(tiles.all(), answer.differential[0], strict=True):
-        shown = float(tile.locator("b").inner_text().strip("<>%"))
-        assert shown == pytest.approx(100 * answer.probabilities[0, model.classes.index(name)], abs=1) and shown < 100
-        nearest = [one.get_attribute("title") for one in tile.locator("button").all()]
-        assert nearest == names(model.search(pictures[30], 3, where=f"label={name}"))
+    rows, order = page.locator("#answer .classes > li"), np.argsort(-answer.probabilities[0])
+    expect(rows.locator(".class")).to_have_text([f"Spot, {model.classes[number]}" for number in order])
+    for row, number in zip(rows.all(), order, strict=True):
+        shown, is_possible = float(row.locator("b").inner_text().strip("<>%")), model.classes[number] in possible
+        assert shown == pytest.approx(100 * answer.probabilities[0, number], abs=1) and shown < 100
+        assert ("Cannot be ruled out" in row.inner_text()) == is_possible
+        nearest = names(model.search(pictures[30], 3, where=f"label={model.classes[number]}"))
+        assert examples(row) == nearest * is_possible
     expect(page.locator("#scale")).to_contain_text("no probability. In this gallery")
     check_accessibility(page)
 
-    before, other = page.inner_text("#answer"), answer.differential[0][-1]
+    before, filters = rows.locator("b").all_text_contents(), ["sex=female", "age>=50"]
     page.click("summary:text-is('label')")
-    with searching(page):
-        page.get_by_role("checkbox", name=f"Spot, {other}", exact=True).check()
-    assert results(page) == names(model.search(pictures[30], 10, where=f"label={other}"))
-    assert page.inner_text("#answer") == before and "100%" not in page.inner_text("#found")
+    page.get_by_role("checkbox", name=f"Spot, {possible[-1]}", exact=True).check()
+    for condition in filters:
+        type_filter(page, condition)
+        rest(page)
+    assert results(
+        page, len(found := model.search(pictures[30], 10, where=[f"label={possible[-1]}", *filters]))
+    ) == names(found)
+    assert rows.locator("b").all_text_contents() == before and "100%" not in page.inner_text("#found")
+    expect(page.locator("#answer")).to_contain_text("that pass your filters, except the filter by label")
+    for row, name in zip(page.locator("#answer .possible").all(), possible, strict=True):
+        assert examples(row) == names(model.search(pictures[30], 3, where=[f"label={name}", *filters]))
 
 
 def test_a_model_without_a_predictor_counts_labels_but_not_those_of_a_filtered_list(visit, serve, own_run, pictures):
     (own_run / "model/predictor.safetensors").unlink()
     give(page := visit(serve(own_run)), pictures[30])
-    expect(page.locator("#answer")).to_contain_text("Among the 10 nearest cases")
+    expect(page.locator("#answer")).to_contain_text("Among the 10 similar cases")
     type_filter(page, "label=plain")
     expect(page.locator("#answer")).to_be_hidden()
 
@@ -111,20 +125,35 @@ def test_each_condition_is_applied_or_refused_with_an_example(visit, address, mo
     assert parameters(page.url)["where"] == where
     assert results(page) == names(model.search(pictures[30], 10, where=where, exclude_own_group=True))
 
+    for text, where in [
+        ("label=spot, PLAIN", ["label=plain"]),
+        ("label: Spot, plain or Spot, dotted", ["label=plain", "label=dotted"]),
+        ("label ≠ Spot, plain", ["label!=plain"]),
+        ("age≥50", ["age>=50"]),
+        ("sex contains fem", ["sex~fem"]),
+    ]:
+        page.click("#reset")
+        type_filter(page, text)
+        expect(page.locator("#chips li")).to_have_count(1)
+        assert parameters(page.url)["where"] == where
+        # What a chip says can be typed in turn.
+        shown = page.inner_text("#chips").rstrip("× ")
+        page.click("#reset")
+        type_filter(page, shown)
+        expect(page.locator("#chips li")).to_have_count(1)
+        assert parameters(page.url)["where"] == where
+
 
 def test_a_second_image_shows_its_name_and_a_busy_sign_and_no_old_answer(visit, address, pictures, tmp_path):
     give(page := visit(address), pictures[30])
-    first, held = results(page), []
-    page.route(lambda url: "/search?" in url, lambda route: route.continue_() if held else held.append(route))
-    with page.expect_request(lambda request: "/search?" in request.url):
-        give(page, pictures[100])
+    first, network = results(page), Network(page, "/search?")
+    network.mode = "hold"
+    give(page, pictures[100])
     expect(page.locator("#query-title")).to_have_text(pictures[100].name)
     expect(page.locator("#busy")).to_be_visible()
     expect(page.locator("#answer")).to_be_hidden()
     expect(page.locator("#neighbours li")).to_have_count(0)
-    while not held:
-        page.wait_for_timeout(10)
-    held[0].continue_()
+    network.release()
     assert results(page)[0] == pictures[100].name
 
     with (tmp_path / "large.dcm").open("wb") as file:
@@ -189,7 +218,9 @@ def test_a_phone_shows_the_answer_and_errors_and_a_large_map(visit, address, pic
     page = visit(address + search_by(pictures[30]), 390, has_touch=True)
     results(page)
     expect(page.locator("#answer .nearest img").first).to_be_in_viewport(ratio=1)
-    expect(page.locator("#results-title")).to_be_in_viewport()
+    expect(page.locator("#neighbours img").nth(1)).to_be_in_viewport(ratio=1)
+    expect(page.locator("#drop")).to_have_text("Upload an image")
+    check_accessibility(page)
     page.get_by_text("How far to trust this").click()
     expect(page.get_by_text("The prediction rests on")).to_be_visible()
     page.locator("#neighbours li").last.scroll_into_view_if_needed()
@@ -254,7 +285,7 @@ def test_focus_follows_the_keyboard_and_a_moved_box_makes_one_search(visit, addr
     page.keyboard.press("Enter")
     expect(page.locator("#sum")).to_contain_text("from subspace 2")
     expect(page.locator("#busy")).to_be_hidden()
-    tab_to("#side-a .stage canvas").press("ArrowDown")
+    tab_to("#side-a [role=application]").press("ArrowDown")
     expect(page.locator("#pointed")).to_contain_text("The region in row 2, column 3")
     page.keyboard.press("Escape")
     expect(page.locator(":focus")).to_have_attribute("data-key", opener)
@@ -283,16 +314,16 @@ def test_marks_and_a_concept_steer_the_search_as_in_python(visit, address, model
 
     for example in (examples := listed()[:2]):
         page.get_by_role("checkbox", name=f"Select {example.name}").check()
-    page.get_by_label("The concept").fill("hair")
+    page.get_by_label("What these cases share").fill("hair")
     with searching(page):
         page.keyboard.press("Enter")
     expect(page.locator("#results-status")).to_contain_text("examples are left out")
     with searching(page):
         page.get_by_role("slider", name="hair").fill("-20")
     with searching(page):
-        page.get_by_label(f"More like {(liked := listed()[-1]).name}").click()
+        page.get_by_label(f"More like this: {(liked := listed()[-1]).name}").click()
     with searching(page):
-        page.get_by_label(f"Less like {(disliked := next(one for one in listed() if one != liked)).name}").click()
+        page.get_by_label(f"Less like this: {(disliked := next(one for one in listed() if one != liked)).name}").click()
     steered = {"more_like": liked, "less_like": disliked, "concepts": {"hair": (examples, -0.2)}}
     expected = model.search(pictures[30], 10, exclude_own_group=True, **steered)
     assert results(page) == names(expected)
@@ -330,5 +361,12 @@ def test_a_search_prints_on_one_page(visit, address, pictures):
     needs_chromium(page := visit(address + search_by(pictures[30]) + "&k=40&where=age>10"))
     found = results(page, 40)
     (sheet,) = PdfReader(io.BytesIO(page.pdf(format="Letter"))).pages
-    for words in (pictures[30].name, found[14], "Differential", "age > 10", "the first 15", "not a medical device"):
+    for words in (
+        pictures[30].name,
+        found[14],
+        "Cannot be ruled out",
+        "age > 10",
+        "the first 15",
+        "not a medical device",
+    ):
         assert words in " ".join(sheet.extract_text().split()).replace("ﬀ", "ff").replace("ﬁ", "fi")

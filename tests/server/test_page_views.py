@@ -1,6 +1,7 @@
-"""The page's other views: the grid, the map, looking closely, and labelling."""
+"""The page's other views: the grid, the map, and labelling."""
 
 import re
+import shlex
 import shutil
 
 import httpx
@@ -8,18 +9,16 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 from visiting import (
+    Network,
     check_accessibility,
     downloaded,
     drag,
-    enter,
-    give,
+    get,
     is_uncovered,
     names,
     parameters,
+    rest,
     results,
-    search_by,
-    searching,
-    settle,
     within,
 )
 
@@ -36,25 +35,12 @@ def address(serve, run):
     return serve(run, edit=True)
 
 
-@pytest.fixture(scope="module")
-def of_scans(browser, serve, scans):
-    return serve(scans)
-
-
-def get(address, route, **asked):
-    return httpx.get(f"{address}api/{route}", params=asked, trust_env=False, timeout=60).json()
-
-
-def pixels(page, side):
-    """A coarse copy of what a pane shows, once it rests."""
-    settle(page)
-    script = """async canvas => {
-        for (const frame of [1, 2, 3]) await new Promise(requestAnimationFrame);
-        const pen = new OffscreenCanvas(48, 48).getContext("2d");
-        pen.drawImage(canvas, 0, 0, 48, 48);
-        return [...pen.getImageData(0, 0, 48, 48).data];
-    }"""
-    return np.reshape(page.locator(f"#side-{side} .stage canvas").evaluate(script), (48, 48, 4))[..., :3]
+@pytest.fixture(autouse=True)
+def no_edits_stay(address):
+    yield
+    for edit in get(address, "labels/edits", limit=50)["edits"]:
+        httpx.delete(f"{address}api/labels/{edit['number']}", trust_env=False)
+    assert get(address, "cases", edited=True)["total"] == 0
 
 
 def test_the_page_opens_on_the_gallery_by_class_cluster_or_filter(visit, address, pictures):
@@ -93,10 +79,14 @@ def test_a_case_on_the_map_has_its_own_neighbours_and_a_lasso_selects(visit, add
     for width in (390, 1280):
         page.set_viewport_size({"width": width, "height": 800})
         assert all(map(is_uncovered, page.locator("#map-frame button").all()))
-    expect(visit(page.url).locator("#lassoed-title")).to_have_text(f"{inside} cases in the lasso")
+    expect(visit(page.url).locator("#lassoed-title")).to_have_text(f"{inside} cases in the drawn area")
     page.get_by_label("Remove the lasso").click()
 
-    point = int(np.hypot(x - 0.5, y - 0.5).argmin())
+    # The card of the case under the pointer keeps out of the way, even in the corner where it usually lies.
+    point = int(np.hypot(x, y - 1).argmin())
+    page.mouse.move(*within(canvas, x[point], y[point]))
+    expect(card := page.locator("#map-pointed .card")).to_be_visible()
+    assert card.bounding_box()["x"] > within(canvas, 0.5, 0)[0] and not is_uncovered(card)
     page.mouse.click(*within(canvas, x[point], y[point]))
     found, name = results(page), get(address, f"cases/{parameters(page.url)['case'][0]}")["name"]
     assert name == get(address, f"cases/{layout['ids'][point]}")["name"]
@@ -104,110 +94,123 @@ def test_a_case_on_the_map_has_its_own_neighbours_and_a_lasso_selects(visit, add
     assert found == names(lookalike.load(clinic).search(file, 10, exclude_own_group=True))
 
 
-def test_two_images_stand_named_in_their_own_colours_under_a_map_that_fades(visit, address, pictures):
-    page = visit(address + search_by(pictures[30]))
-    second = results(page)[1]
-    page.locator("#neighbours .open").first.click()
-    page.click("#following")
-    expect(page.locator("#side-a figcaption")).to_contain_text(pictures[30].name)
-    expect(page.locator("#side-b figcaption")).to_contain_text(re.compile(f"Case 2 of 10.*{second}"))
-    expect(page.locator("#sum")).to_contain_text("Similarity")
+def test_unticked_cases_stay_unticked_and_a_lasso_asks_before_it_replaces_labels(visit, address):
+    page = visit(address + "#view=map&lasso=-1,-1,2,-1,2,2,-1,2")
+    expect(tray := page.locator("#tray b")).to_have_text("127 cases selected")
+    expect(page.locator("#lassoed .card")).to_have_count(12)
+    for box in page.locator("#lassoed .card:has-text('Spot') .tick input").all()[:2]:
+        box.uncheck()
+    with page.expect_response(lambda response: "/layout?" in response.url):
+        page.locator("#map-view .sort").select_option("column:sex")
+    expect(page.locator("#legend")).to_contain_text("female")
+    expect(tray).to_have_text("125 cases selected")
+
+    page.locator("#tray select").select_option("new")
+    page.locator("#tray").get_by_label("The new class").fill("fresh")
+    page.locator("#tray").get_by_text("Save label").click()
+    expect(question := page.get_by_role("alertdialog")).to_contain_text("119 of the 125 cases have another label")
     check_accessibility(page)
-    mapped = pixels(page, "a")
-    page.fill("#opacity", "0")
-    plain = pixels(page, "a")
-    assert np.abs(mapped - plain).max() > 50
-    assert plain[plain.any(axis=2)].mean(axis=0) == pytest.approx(
-        lookalike.read_image(pictures[30]).mean((0, 1)), abs=6
+    page.keyboard.press("Escape")
+    rest(page)
+    assert get(address, "labels")["edited"] == 0
+    page.locator("#tray").get_by_text("Save label").click()
+    expect(question.get_by_text("Replace 119 labels")).to_be_visible()
+    question.get_by_text("Label only the 6 without a label").click()
+    expect(page.locator("#done")).to_contain_text("Saved for 6 cases: fresh")
+    page.locator("#lassoed .card:has-text('Spot') .tick input").first.check()
+    page.locator("#tray select").select_option(label="fresh")
+    page.locator("#tray").get_by_text("Save label").click()
+    question.get_by_text("Replace 1 label").click()
+    expect(page.locator("#done")).to_contain_text("Saved for 1 case: fresh")
+    assert get(address, "cases", where="label=fresh")["total"] == 7
+
+
+def test_a_double_click_makes_one_edit_and_the_list_shows_every_edit(visit, address, run, pictures):
+    doubted = lookalike.load(run).search(pictures[0], 3, where="label=ringed")
+    (run / "audit").mkdir()
+    lines = ["path,label,suggested,score", *(f"{row['path']},ringed,striped,0.9" for row in doubted)]
+    (run / "audit/labels.csv").write_text("\n".join(lines))
+    first, second = get(address, "labels/doubts")[:2]
+    page = visit(address + "#view=label")
+    network = Network(page, "/api/labels")
+
+    def double_click(control, then):
+        """Let the page change between the two clicks, as it does on a fast machine."""
+        control.scroll_into_view_if_needed()
+        page.mouse.move(*within(control, 0.5, 0.5))
+        for click_count in (1, 2):
+            page.mouse.down(click_count=click_count)
+            page.mouse.up(click_count=click_count)
+            rest(page)
+        assert [edit["count"] for edit in get(address, "labels")["history"]] == then
+
+    accept = page.locator("#doubts").get_by_text("Accept suggestion").first
+    double_click(accept, then=[1])
+    assert [get(address, f"cases/{one['id']}")["label"] for one in (first, second)] == [
+        first["suggested"],
+        second["label"],
+    ]
+    expect(change := page.locator("#edits ul li")).to_have_text(
+        f"{first['name']}Spot, {first['label']} → Spot, {first['suggested']}"
     )
-    page.locator("#side-a").get_by_label("Zoom in").click()
-    assert pixels(page, "a").any(axis=2).mean() > plain.any(axis=2).mean()
-    page.go_back()
-    expect(page.locator("#compare")).to_be_hidden()
+    expect(change.locator("img")).to_have_attribute("src", re.compile(first["id"]))
+
+    network.mode = "hold"  # Two separate clicks while the server is slow.
+    accept.click()
+    accept.click()
+    network.release()
+    rest(page)
+    assert len(get(address, "labels")["history"]) == 2
+    double_click(page.locator("#edits").get_by_text("Undo").first, then=[1])
+    double_click(page.locator("#done").get_by_text("Redo"), then=[1, 1])
+
+    ids = [case["id"] for case in get(address, "cases", where="label=plain", limit=26)["shelves"][0]["cases"]]
+    for chosen in [ids[:5], *([one] for one in ids[5:])]:
+        httpx.post(f"{address}api/labels", json={"ids": chosen, "label": "dotted"}, trust_env=False)
+    page.reload()
+    page.click("#older-edits")
+    page.get_by_text("Show the other 2 cases").click()
+    expect(change).to_have_count(28)
+    page.get_by_text("Show the edited cases in the gallery").click()
+    edited = {*ids, first["id"], second["id"]}
+    expect(page.locator("#gallery-status")).to_have_text(f"{len(edited)} cases.")
+    assert set(page.locator("#shelves .card").evaluate_all("cards => cards.map(card => card.dataset.id)")) <= edited
 
 
-def test_a_series_opens_on_the_slice_that_matched_and_takes_a_window(visit, of_scans, scans):
-    give(page := visit(of_scans), query := scans.parent / "series/ct1/4.dcm")
-    results(page)
-    with searching(page):
-        enter(page.locator("#count"), "40")
-    results(page, 30)
-    with searching(page):
-        page.fill("#appearance", "100")
-    rows = lookalike.load(scans).search(query, 40, appearance=1)
-    results(page, 30)
-    row = next(row for row in rows if row["path"].endswith("ct1"))
-    page.locator("#neighbours .open", has_text="ct1").click()
-    expect(page.locator("#sum")).to_contain_text(f"Similarity {row['similarity']:.3f}".replace("-", "−"))
-    expect(step := page.locator("#side-b .steps output")).to_have_text(f"Image {row['parts'][0]['number'] + 1} of 6")
-    check_accessibility(page)
-    page.fill("#opacity", "0")
-    matched = pixels(page, "b")
-    page.locator("#side-b .steps input").fill(str(5 - row["parts"][0]["number"]))
-    expect(step).to_have_text(f"Image {6 - row['parts'][0]['number']} of 6")
-    assert np.abs(pixels(page, "b") - matched).mean() > 5
-    page.locator("#side-b").get_by_text("Go to the match").click()
-    assert np.abs(pixels(page, "b") - matched).max() < 3
-    for side in "ab":
-        before = pixels(page, side)
-        page.locator(f"#side-{side} .window select").select_option("lung")
-        expect(page.locator(f"#side-{side} .window output")).to_have_text(["-600", "1500"])
-        assert pixels(page, side).mean() > before.mean() + 10
-
-
-def test_a_slide_pans_and_zooms_with_its_matches_marked(visit, of_scans, scans):
-    page = visit(of_scans + search_by(scans.parent / "tiles/a.svs/tile_32_32_32_32") + "&k=40")
-    found = results(page, 18)
-    page.locator("#neighbours .open", has_text="b.svs at 0, 0").click()
-    expect(page.locator("#sum")).to_contain_text("Similarity")
-    page.locator("#side-b").get_by_text("Fit").click()
-    settle(page)
-    numbers = page.evaluate("""async () => {
-        const canvas = document.querySelector("#side-b .stage canvas"), places = [];
-        canvas.getContext("2d").fillText = (text, left, bottom) => places.push([left, bottom]);
-        for (const key of "++") canvas.dispatchEvent(new KeyboardEvent("keydown", { key }));
-        while (!places.length) await new Promise(requestAnimationFrame);
-        return places;
-    }""")
-    assert all(left > 0 and bottom > 12 for left, bottom in numbers)
-    page.locator("#side-b").get_by_text("Fit").click()
-    page.mouse.click(*within(canvas := page.locator("#side-b .stage canvas"), 0.6, 0.5))
-    expect(page.locator("#side-b figcaption")).to_contain_text(f"Case {found.index('b.svs at 64, 32') + 1} of 18")
-    expect(page.locator("#sum")).to_contain_text("Similarity")
-    with page.expect_response(
-        lambda one: "/slide?" in one.url and parameters(one.url)["box"][0] == "0" != parameters(one.url)["box"][1]
-    ):
-        canvas.press("+")
-        drag(page, canvas, (0.02, 0.5), (0.5, 0.5), (0.98, 0.5))
-        drag(page, canvas, (0.02, 0.5), (0.5, 0.5), (0.98, 0.5))
-
-    page.click("#close")
-    page.locator("#neighbours .open", has_text="c.svs").click()
-    expect(page.locator("#side-b .steps output")).to_have_text(re.compile(r"Tile \d+ of 12"))
-
-
-def test_labels_are_given_seen_in_another_tab_undone_and_exported(visit, address, run):
-    lookalike.audit(lookalike.load(run))
+def test_from_labelling_to_a_new_training(visit, address, quick_flags, command, tmp_path, no_plots):
     page, other = visit(address + "#view=label"), visit(address + "#view=label")
-    expect(page.locator("#next .card")).to_have_count(6)
+    expect(cards := page.locator("#next .card")).to_have_count(6)
     expect(other.locator("#next .card")).to_have_count(6)
     check_accessibility(page)
-    name = (card := page.locator("#next .card").first).locator("small").inner_text()
-    card.get_by_label("Label", exact=True).select_option("new")
-    card.get_by_label("The new class").fill("odd")
-    card.get_by_text("Save").click()
-    expect(page.locator("#next .card")).to_have_count(5)
-    for box in other.locator("#next .card", has_not_text=name).locator(".tick input").all()[:2]:
-        box.check()
-    other.locator("#tray select").select_option(label="Spot, plain")
-    other.locator("#tray").get_by_text("Save").click()
-    expect(other.locator("#edits li")).to_contain_text(["2 cases: Spot, plain", "1 case: odd"])
-    other.locator("#done").get_by_text("Undo", exact=True).click()
-    expect(other.locator("#next .card")).to_have_count(5)
+    files = cards.locator(".open small").all_text_contents()
+    for card, text in zip(cards.all()[:3], ("odd", "odd", "od"), strict=True):
+        card.get_by_label("Label", exact=True).select_option("new")
+        card.get_by_label("The new class").fill(text)
+    (network := Network(page, "/api/labels")).mode = "fail"
+    cards.first.get_by_text("Save label").click()
+    expect(page.get_by_role("alert")).to_contain_text("The server failed")
+    network.mode = "pass"
+    cards.first.get_by_text("Save label").dblclick()
+    expect(cards).to_have_count(5)
+    assert [field.input_value() for field in cards.get_by_label("The new class").all()[:3]] == ["odd", "od", ""]
 
-    doubt = get(address, "labels/doubts")[0]
-    page.locator("#doubts").get_by_text("Accept suggestion").first.click()
-    expect(page.locator("#doubts")).not_to_contain_text(doubt["name"])
-    assert get(address, f"cases/{doubt['id']}")["label"] == doubt["suggested"]
-    assert f'{name}","odd"' in downloaded(page, "#export").decode()
-    expect(page.locator("#export-help")).to_contain_text("lookalike run labels.csv")
+    # The other tab still offers the first case, but does not overwrite its label in silence.
+    stale = other.locator("#next .card", has_text=files[0])
+    stale.get_by_label("Label", exact=True).select_option(label="Spot, plain")
+    stale.get_by_text("Save label").click()
+    expect(other.get_by_role("alertdialog")).to_contain_text("This case has another label already: odd")
+
+    cards.first.locator(".open").click()
+    for name in files[1:]:
+        expect(page.locator("#case figcaption")).to_contain_text(f"No label {name}")
+        page.locator("#reading-label select").select_option(label="odd")
+        page.locator("#reading-label").get_by_text("Save label").click()
+        expect(page.locator("#case figcaption")).to_contain_text(f"odd {name}")
+        page.click("#following-case")
+    page.keyboard.press("Escape")
+    (tmp_path / "labels.csv").write_bytes(downloaded(page, "#export"))
+    arguments = shlex.split(page.inner_text("#export-help code"))[1:]
+    places = {"labels.csv": tmp_path / "labels.csv", "NEW_RUN": tmp_path / "new"}
+    outcome = command(*(places.get(word, word) for word in arguments), *quick_flags)
+    assert outcome.code == 0, outcome.err
+    assert "odd" in lookalike.load(tmp_path / "new").classes

@@ -3,6 +3,7 @@
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
@@ -22,6 +23,58 @@ def give(page, file):
 
 def settle(page):
     expect(page.locator("#busy")).to_be_hidden()
+
+
+def rest(page):
+    """Wait until the page shows the outcome of all that was done on it."""
+    page.evaluate("async () => (await import('./actions.js')).untilSettled({ keepsFocus: true })")
+
+
+def get(address, route, **asked):
+    return httpx.get(f"{address}api/{route}", params=asked, trust_env=False, timeout=60).json()
+
+
+class Network:
+    """Holds back or fails the requests whose URL contains some text, as a slow or a broken server would."""
+
+    def __init__(self, page, text):
+        self._page, self._held, self.mode = page, [], "pass"
+        # The route stays for good, since Chromium can lose running requests when the last route is removed.
+        page.route(lambda url: text in url, self._answer)
+
+    def _answer(self, route):
+        if self.mode == "hold":
+            self._held.append(route)
+        elif self.mode == "fail":
+            route.fulfill(status=500, body="")
+        else:
+            route.continue_()
+
+    def wait(self):
+        for _ in range(3000):
+            if self._held:
+                return
+            self._page.wait_for_timeout(10)
+        pytest.fail("No such request was made")
+
+    def release(self):
+        self.wait()
+        self.mode = "pass"
+        while self._held:
+            self._held.pop(0).continue_()
+
+
+def written_on_pictures(page):
+    """From now on, record the text that the page draws on canvases. Returns a function that takes it out."""
+    page.evaluate("""() => {
+        const { fillText } = CanvasRenderingContext2D.prototype;
+        window.written = [];
+        CanvasRenderingContext2D.prototype.fillText = function (...values) {
+            written.push(values[0]);
+            fillText.apply(this, values);
+        };
+    }""")
+    return lambda: " ".join(map(str, page.evaluate("written.splice(0)")))
 
 
 def results(page, count=10):
@@ -81,11 +134,12 @@ def needs_chromium(page):
         pytest.skip("Only Chromium can be made to do this")
 
 
-def downloaded(page, button):
+def downloaded(page, button, meanwhile=lambda: None):
     """Firefox saves it too, but its driver does not say so."""
     needs_chromium(page)
     with page.expect_download() as download:
         page.click(button)
+        meanwhile()
     return download.value.path().read_bytes()
 
 

@@ -156,7 +156,7 @@ class CachedGallery:
         with torch.no_grad():
             fit_whitening(network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
         begin_gallery_run(self.run, encoder, plan.config, None, overwrite=True)
-        self.run.update_manifest(whitened_on=len(sample))
+        self.run.update_manifest(whitened_on=len(sample), grouped_by=self._dataset.grouped_by)
         return encoder
 
 

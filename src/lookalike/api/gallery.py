@@ -86,6 +86,7 @@ def index_anew(
     predictor_file = origin and model_folder(origin.path) / run.predictor.name
     predictor = predictor_file.read_bytes() if predictor_file and predictor_file.exists() else None
     begin_gallery_run(run, encoder, config, predictor, overwrite)
+    run.update_manifest(grouped_by=dataset.grouped_by)
     if origin and (names := ClassNames.read(model_folder(origin.path))):
         names.write(run.model)
     return index_dataset(

@@ -37,8 +37,7 @@ class Nouns:
         Where these leave any doubt, the words are the general ones: case, image and group.
         """
         # A case without an id forms a group alone, and such a group is not known to be a whole patient.
-        is_certain = all(case.group for case in cases) and ", then " not in grouped_by
-        group = _group_noun(grouped_by) if is_certain else "group"
+        group = group_noun(grouped_by) if all(case.group for case in cases) else "group"
         kinds = {_case_and_image(case, joined_by or "") for case in cases}
         return cls(*(kinds.pop() if len(kinds) == 1 else ("case", "image")), group)
 
@@ -86,13 +85,17 @@ def counts_of(cases: "Sequence[Case]", images: int | None = None) -> dict[str, i
     return counts | ({"groups": len(groups) + sum(not case.group for case in cases)} if groups else {})
 
 
-def _group_noun(grouped_by: str) -> str:
+def group_noun(grouped_by: str) -> str:
+    """Return the word for a group that came from this source, such as "patient", or "group" if that is in doubt."""
     from lookalike.data.tables.ids import PATIENT, hash_kind_of_title
 
+    if ", then " in grouped_by:
+        return "group"
     title = re.sub(r"^(the column|DICOM's|the) ", "", grouped_by).casefold()
     if (kind := hash_kind_of_title(title)) == PATIENT:
         return "animal" if re.search("animal|mouse", title) else "patient"
-    return kind or next((word for word in ("lesion", "slide") if re.fullmatch(rf"{word}[\W_]*(id)?", title)), "group")
+    words = (word for word in ("lesion", "slide", "video") if re.fullmatch(rf"{word}[\W_]*(id)?", title))
+    return kind or next(words, "group")
 
 
 def _case_and_image(case: "Case", joined_by: str) -> tuple[str, str]:

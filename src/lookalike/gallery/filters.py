@@ -105,9 +105,8 @@ class Filters:
         column, sign, value = self.parsed(condition)
         if self.matching(column, sign.replace("!=", "=").removeprefix("!"), value) or sign in ORDERINGS:
             return None
-        values = list(
-            dict.fromkeys(part for cell in self.choices(column) for part in elements_of(cell) or [cell] if part)
-        )
+        parts = (part for cell in self.choices(column) for part in elements_of(cell) or [cell] if part)
+        values = list(dict.fromkeys(re.sub(r"^(-?\d+)\.0+$", r"\1", part) for part in parts))
         text = f"No case has that {'text' if '~' in sign else 'value'} in the column {column}."
         if value and "=" in sign and _is_part_of(self.values(column), value):
             text += f" To match part of a cell, write {column}{sign.replace('=', '~')} before the text."

@@ -61,7 +61,10 @@ class SearchOptions:
     level: float | None = None
     """The coverage level of the differential, such as 0.9, which `each_class` and `per_class` need."""
     per_class: int = 0
-    """If above 0, also predict, and find this many cases of each class in the differential, ignoring the filters."""
+    """If above 0, also predict, and find this many cases of each class in the differential.
+
+    These cases pass every filter but those on the label.
+    """
     refinement: Refinement = field(default_factory=Refinement)
 
 
@@ -214,8 +217,8 @@ class Searcher:
         shown = answer.differential[0][:_MOST_CLASSES] if answer else []
         by_class, probabilities, found_for = {}, {}, []
         if options.per_class:
-            unfiltered = replace(options, k=options.per_class, where=())
-            by_class = {name: find(unfiltered, name) for name in shown}
+            where = [condition for condition in options.where if self.filters.parsed(condition)[0] != "label"]
+            by_class = {name: find(replace(options, k=options.per_class, where=where), name) for name in shown}
         if answer and options.each_class:
             probabilities = {name: float(answer.probabilities[0, answer.classes.index(name)]) for name in shown}
             of_each_class = {name: find(options, name) for name in shown}

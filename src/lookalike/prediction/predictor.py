@@ -358,7 +358,7 @@ class Predictor:
             apart = ", each from another patient or group" * (len(pairs) < len(self.scores))
             notes.append(
                 f"Ruling a class out at {100 * level:g}% takes {needed} validation images of it{apart}. These "
-                f"classes have fewer, so they are in every differential: {some_of(rare)}."
+                f"classes have fewer, so they are never ruled out: {some_of(rare)}."
             )
         return notes + cannot_flag
 

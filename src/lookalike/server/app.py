@@ -9,6 +9,7 @@ from starlette.staticfiles import PathLike, StaticFiles
 
 from lookalike.config.options import DEFAULT_UPLOAD_MB
 from lookalike.errors import LookalikeError
+from lookalike.gallery.labelling import LabelsInTheWay
 from lookalike.gallery.store import NoSuchCase
 from lookalike.server import routes
 from lookalike.server.guard import Guard
@@ -54,6 +55,8 @@ def create_app(
                 {"detail": "The gallery could not be built. The server's terminal shows the cause."}, 503
             )
         detail = (await service_of(source)).names.refusal(error)
+        if isinstance(error, LabelsInTheWay):
+            return JSONResponse({"detail": detail, "labels": error.labels, "unlabelled": error.unlabelled}, 409)
         return JSONResponse({"detail": detail}, 404 if isinstance(error, NoSuchCase) else 400)
 
     routes.add_gallery_routes(app, workers, uploads, source if isinstance(source, Filling) else None)

@@ -4,10 +4,12 @@ When names are hidden, this module keeps file names and group ids out of respons
 """
 
 import hmac
+import json
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from lookalike.console import warn
 from lookalike.errors import LookalikeError, Message, message_of, without_names
@@ -49,6 +51,7 @@ class ShownNames:
                 group=None if "group" in hidden else case.group or None,
                 columns={title: cell for title, cell in case.columns.items() if title not in hidden},
                 has_many_images=bool(case.images),
+                kind=_kind_of(case),
                 tile=self._tile(Path(case.path)),
             )
             for case in cases
@@ -67,6 +70,11 @@ class ShownNames:
 
     def _name(self, case: GalleryCase) -> str | None:
         return name_of(Path(case.path))
+
+
+def _kind_of(case: GalleryCase) -> Literal["image", "stack", "video", "slide"]:
+    stored = json.loads(case.images or "{}")
+    return "slide" if "tiling" in stored else "video" if "frame_rate" in stored else "stack" if stored else "image"
 
 
 class HiddenNames(ShownNames):

@@ -1,6 +1,8 @@
 """Render uploads and gallery cases for a browser: windowed, slice by slice, with a mask, or as part of a slide."""
 
 import io
+from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +10,13 @@ from PIL import Image
 
 from lookalike.api.queries import GalleryFiles, part_of
 from lookalike.api.uploads import case_of_upload
-from lookalike.data.cases import cover_of
+from lookalike.data.cases import as_dicom, cover_of
 from lookalike.data.planes import SeenCase, open_as_seen
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.store import GalleryCase
 from lookalike.io.masks import at_size
 from lookalike.io.pictures import as_jpeg, picture_of
+from lookalike.io.planes import cut_through, displayed_voxels, is_thick, section_counts
 from lookalike.io.raster import NAMED_WINDOWS, Window
 from lookalike.io.reader import DICOM_MARK_ENDS, Size, Source, decode, is_dicom, opened, reading
 from lookalike.io.slides import Slide, box_of
@@ -23,7 +26,7 @@ from lookalike.segment.prediction import MaskPredictor
 from lookalike.server import schemas
 from lookalike.server.lookup import Lookup
 
-_COLUMNS_AT_ONCE = 64
+_COLUMNS_AT_ONCE, _MOST_CUTS = 64, 256
 # An image with values below -500 is taken to be CT: air is -1000 Hounsfield units, and other modalities have no such
 # values.
 _CT_DARKEST_BELOW, _RANGE_OF_CT = -500, (-1024.0, 3071.0)
@@ -33,6 +36,8 @@ class Pictures:
     def __init__(self, lookup: Lookup, files: GalleryFiles, segmenter: MaskPredictor | None) -> None:
         self._lookup, self._files, self._segmenter = lookup, files, segmenter
         self._window = lookup.searcher.encoder.views.settings.window
+        # Two volumes are kept, for the two sides of a comparison.
+        self._voxels = lru_cache(2)(displayed_voxels)
 
     def view(self, content: Source, shown: schemas.Shown) -> bytes:
         image = decode(content, Path(), shown.window or self._window, lambda size: shown.side / max(size)).image
@@ -52,13 +57,31 @@ class Pictures:
         return self._files.preview(self._lookup.names.stored_id(case_id))
 
     def image(self, case_id: str, shown: schemas.ShownCase) -> bytes:
-        if not (contents := self._files.contents(case := self._lookup.case(case_id))):
+        contents = self._files.contents(case := self._lookup.case(case_id))
+        if not (contents := contents or (None if shown.number is None else self._video_around(case))):
             return self.view(self._files.source(case)[0], shown)
         if shown.number is None and box_of(contents.parts[0].path):
             return as_jpeg(cover_of(contents.stack, None, shown.side), shown.side)
         return self._part(contents, shown)
 
+    def _video_around(self, case: GalleryCase) -> SeenCase | None:
+        return self._files.video_around(case, self._lookup.searcher.encoder.description.cases.frame_rate)
+
+    def _cut(self, contents: SeenCase, plane: str, shown: schemas.ShownCase) -> bytes:
+        """Render a cut across the slices of the volume that holds the image `shown.number`."""
+        number = shown.number or 0
+        volume = next((volume for start, volume in contents.volumes if 0 <= number - start < len(volume)), None)
+        if not (volume and is_thick(volume)):
+            raise LookalikeError(Message("This image is not part of a volume that can be cut in three planes."))
+        if shown.cut >= (count := section_counts(volume, _MOST_CUTS).get(plane, 0)):
+            raise LookalikeError(Message(f"The volume has {count} cuts in this plane."))
+        with reading(contents.stack.path):
+            voxels = self._voxels(volume, shown.window or self._window)
+        return as_jpeg(cut_through(volume, voxels, plane, shown.cut), shown.side)
+
     def _part(self, contents: SeenCase, shown: schemas.ShownCase) -> bytes:
+        if shown.plane:
+            return self._cut(contents, shown.plane, shown)
         middle = contents.stacks.cover(range(len(contents.parts)))
         part = part_of(contents, middle if shown.number is None else shown.number)
         with reading(part.path):
@@ -85,8 +108,7 @@ class Pictures:
     def display_of_image(self, content: bytes) -> schemas.Display:
         if not (contents := self._images_of(content)):
             return schemas.Display(tones=self._grey_levels_of_file(content))
-        grey_levels = self._grey_levels_of_volume(contents) or self._grey_levels_of_file(content)
-        return schemas.Display(images=len(contents.parts), titles=_titles(contents), tones=grey_levels)
+        return _display(contents, self._grey_levels_of_case(contents))
 
     def _images_of(self, content: bytes) -> SeenCase | None:
         """Open an upload of several images in the order in which a search sees them. Return None for a single image."""
@@ -99,14 +121,17 @@ class Pictures:
         count = len(contents.parts) if contents else 1
         if (tiles := self._tiles_of(case)) and box_of(tile := tiles[min(number, count - 1)]):
             with reading(tile.parent):
-                width, height = Slide(tile.parent).size
+                width, height = (opened_slide := Slide(tile.parent)).size
             boxes = [box_of(path) if path.parent == tile.parent else None for path in tiles]
-            slide = schemas.Slide(id=self._lookup.names.slide_id(tile.parent), width=width, height=height, boxes=boxes)
-            return schemas.Display(images=count, slide=slide)
-        grey_levels = (
-            self._grey_levels_of_case(contents) if contents else self._grey_levels_of_file(self._files.source(case)[0])
-        )
-        return schemas.Display(images=count, titles=contents and _titles(contents), tones=grey_levels)
+            slide_id = self._lookup.names.slide_id(tile.parent)
+            slide = schemas.Slide(id=slide_id, width=width, height=height, microns=opened_slide.microns, boxes=boxes)
+            tiles_in_order = schemas.Stack(name="", noun="tile", first=0, count=count)
+            return schemas.Display(images=count, stacks=[tiles_in_order], slide=slide)
+        if contents:
+            return _display(contents, self._grey_levels_of_case(contents))
+        if (video := self._video_around(case)) and Path(case.path) in (frames := [part.path for part in video.parts]):
+            return _display(video, None, own_image=frames.index(Path(case.path)))
+        return schemas.Display(tones=self._grey_levels_of_file(self._files.source(case)[0]))
 
     def _tiles_of(self, case: GalleryCase) -> list[Path]:
         """Return the paths of a case's images if any of them is a tile of a slide, and otherwise an empty list."""
@@ -116,12 +141,16 @@ class Pictures:
         return [Path(case.path)] if box_of(Path(case.path)) and not self._files.source(case)[1] else []
 
     def _grey_levels_of_case(self, contents: SeenCase) -> schemas.Tones | None:
-        first = contents.parts[0].path
-        return self._grey_levels_of_volume(contents) or (self._grey_levels_of_file(first) if first.is_file() else None)
-
-    def _grey_levels_of_volume(self, contents: SeenCase) -> schemas.Tones | None:
-        with reading(contents.stack.path):
-            return _grey_levels(contents.volumes[0][1].range, self._window) if contents.volumes else None
+        """Return the window of a case's first volume or, if each file is shown in its own, that of the middle file."""
+        volume = contents.volumes[0][1] if contents.volumes else None
+        if volume is not None and (volume.as_files is None or self._window):
+            with reading(contents.stack.path):
+                return _grey_levels(volume.range, self._window)
+        members = contents.stack.members
+        dicom = next(filter(None, map(as_dicom, members[len(members) // 2 :])), None)
+        if (tones := dicom and self._grey_levels_of_file(dicom[1])) and not self._window:
+            tones.may_vary = True
+        return tones or None
 
     def _grey_levels_of_file(self, source: Source) -> schemas.Tones | None:
         """Return the window and the range of values of a greyscale DICOM file, or None for any other file."""
@@ -147,6 +176,40 @@ class Pictures:
     def _mask_in(self, reduced: Image.Image, size: Size) -> np.ndarray:
         segmenter = self._required_segmenter()
         return _resized_mask(segmenter.threshold, segmenter.probabilities([reduced])[0], size)
+
+
+def _display(contents: SeenCase, tones: schemas.Tones | None, own_image: int | None = None) -> schemas.Display:
+    return schemas.Display(
+        images=len(contents.parts),
+        stacks=_stacks(contents),
+        own_image=own_image,
+        frame_rate=contents.stack.frame_rate,
+        titles=_titles(contents),
+        tones=tones,
+    )
+
+
+def _stacks(contents: SeenCase) -> list[schemas.Stack]:
+    """Divide a case's images into the stacks that a viewer offers, and add the cuts through each thick volume."""
+    planes = {number: plane for plane in contents.planes for number in plane.numbers}
+    stacks = []
+    for _, run in groupby(range(len(contents.parts)), lambda number: id(planes.get(number))):
+        first, count = (numbers := list(run))[0], len(numbers)
+        sequence, is_section = contents.stacks.name(first)
+        if not (plane := planes.get(first)) or not plane.volume.is_spatial:
+            is_film = plane or contents.stack.frame_rate or contents.stack.is_clip
+            stacks.append(schemas.Stack(name=sequence, noun="frame" if is_film else "image", first=first, count=count))
+            continue
+        volume = plane.volume
+        sequence = sequence or volume.sequence * (len(contents.volumes) > 1)
+        name = f"{sequence} {plane.plane}".strip()
+        stacks.append(schemas.Stack(name=name, noun="section" if is_section else "slice", first=first, count=count))
+        if not is_section and is_thick(volume):
+            stacks += [
+                schemas.Stack(name=f"{sequence} {across}".strip(), noun="slice", first=first, count=cuts, plane=across)
+                for across, cuts in section_counts(volume, _MOST_CUTS).items()
+            ]
+    return stacks
 
 
 def _titles(contents: SeenCase) -> list[str] | None:

@@ -115,6 +115,18 @@ def add_search_routes(app: FastAPI, workers: Workers, uploads: Uploads) -> None:
         """Explain the similarity between two gallery cases: the query (side a) and the other case (side b)."""
         return await workers.model(lambda service: service.searches.explain(query_id, case_id, asked))
 
+    @app.post("/api/evidence", **TAKES_AN_IMAGE)
+    async def evidence(
+        image: Annotated[bytes, body], asked: Annotated[schemas.WhyPredicted, Query()]
+    ) -> schemas.PredictionMap:
+        """Return a map of the regions of the uploaded image that speak for and against a class."""
+        return await workers.model(lambda service: service.searches.evidence(image, asked))
+
+    @app.get("/api/cases/{case_id}/evidence")
+    async def evidence_in_case(case_id: str, asked: Annotated[schemas.WhyPredicted, Query()]) -> schemas.PredictionMap:
+        """Return a map of the regions of a gallery case that speak for and against a class."""
+        return await workers.model(lambda service: service.searches.evidence(case_id, asked))
+
 
 def _json_or_csv(results: schemas.Found, request: Request) -> schemas.Found | Csv:
     # Without a byte order mark, Excel reads the file in the system's encoding and not as UTF-8.
@@ -190,6 +202,21 @@ def add_label_routes(app: FastAPI, workers: Workers, uploads: Uploads) -> None:
     async def undo(number: int) -> schemas.Edit:
         """Undo a label edit, unless a later edit has changed any of the same cases."""
         return await workers.edits(lambda service: service.labels.undo(number))
+
+    @app.put("/api/labels/{number}")
+    async def redo(number: int) -> schemas.Edit:
+        """Make an edit again that was recently undone on this server. The edit gets a new number."""
+        return await workers.edits(lambda service: service.labels.redo(number))
+
+    @app.get("/api/labels/edits")
+    async def edits(page: Annotated[schemas.Page, Query()]) -> schemas.Edits:
+        """List the edits that have not been undone, the latest first, each with the first few cases that it changed."""
+        return await workers.survey(lambda service: service.labels.edits(page))
+
+    @app.get("/api/labels/edits/{number}")
+    async def changes(number: int, page: Annotated[schemas.Page, Query()]) -> list[schemas.Change]:
+        """List the cases that one edit changed, with their old and new labels."""
+        return await workers.survey(lambda service: service.labels.changes(number, page))
 
     @app.get("/api/labels/doubts")
     async def doubts(count: Count = 12) -> list[schemas.Doubt] | None:

@@ -1,9 +1,12 @@
 """The requests and responses of the HTTP API. These classes also generate its description at /openapi.json."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict, Field, Json
 
 from lookalike.config.options import DEFAULT_LEVEL
 from lookalike.data.views import Box
+from lookalike.gallery.labelling import IfLabelled
 from lookalike.io.raster import Window
 from lookalike.io.slides import PixelBox
 
@@ -54,6 +57,13 @@ class Why(Focus):
     )
 
 
+class WhyPredicted(Asked):
+    name: str | None = Field(None, description="The class or finding to explain. A model of a number needs none.")
+    number: int | None = Field(
+        None, ge=0, description="For a case of many images, the image to explain, counted from 0."
+    )
+
+
 class Level(Asked):
     level: float = Field(
         DEFAULT_LEVEL,
@@ -85,6 +95,7 @@ class Search(Focus, Level):
 class Sorting(Asked):
     where: list[str] = Field([], max_length=350, description=_FILTERS)
     name: str = Field("", max_length=200, description="Keep only the cases whose file name contains this text.")
+    edited: bool = Field(False, description="Keep only the cases whose label has been edited.")
     by: str | None = Field(None, description="Group the cases into one facet (shelf) for each value of this column.")
     clusters: int | None = Field(
         None, ge=2, le=50, description="Group the cases into this many clusters, in place of grouping by a column."
@@ -112,6 +123,10 @@ class Shown(BaseModel):
 
 class ShownCase(Shown):
     number: int | None = Field(None, description="For a case of many images, the image to show, counted from 0.")
+    plane: Literal["axial", "coronal", "sagittal"] | None = Field(
+        None, description="Show a cut in this plane through the volume that holds image `number`."
+    )
+    cut: int = Field(0, ge=0, description="With `plane`, the number of the cut, counted from 0.")
 
 
 class Region(Asked):
@@ -136,6 +151,7 @@ class CaseFacts(BaseModel):
     group: str | None
     columns: dict[str, str]
     has_many_images: bool = False
+    kind: Literal["image", "stack", "video", "slide"] = "image"
     tile: Tile | None = None
 
 
@@ -272,6 +288,16 @@ class Explained(BaseModel):
     )
 
 
+class PredictionMap(BaseModel):
+    map: list[list[float]] = Field(
+        description="What each region adds to the class's log-odds, or to the predicted number."
+    )
+    box: Box
+    image: int | None = Field(None, description="For a case of many images, the image that `map` belongs to.")
+    parts: list[float] | None = Field(None, description="For a case of many images, how much each speaks for it.")
+    from_preview: bool
+
+
 class Subspace(BaseModel):
     name: str
     size: int
@@ -287,6 +313,7 @@ class Info(BaseModel):
         "classes", description="The kind of label: classes, grades, numbers or findings. Findings are joined by |."
     )
     classes: list[str] = Field([], description="The classes that the model was trained on.")
+    group_noun: str = Field("group", description="What a group of cases is, such as patient, lesion or slide.")
     most_upload_bytes: int
     has_masks: bool = Field(description="Whether the run has a segmenter.")
     ranges: dict[str, tuple[float, float]] = Field({}, description="The minimum and maximum of each numeric column.")
@@ -343,17 +370,34 @@ class Tones(BaseModel):
     low: float
     high: float
     presets: dict[str, tuple[float, float]] = Field(description="Named windows, if the image appears to be CT.")
+    may_vary: bool = Field(False, description="Whether each image has its own window, and this is the middle one's.")
 
 
 class Slide(BaseModel):
     id: str
     width: int
     height: int
+    microns: float | None = Field(None, description="Micrometres per pixel at full size, if the slide states that.")
     boxes: list[PixelBox | None] = Field(description="Where each of the case's images lies on this slide.")
+
+
+class Stack(BaseModel):
+    """Images that a viewer steps through: consecutive images of a case, or the cuts through a volume in one plane."""
+
+    name: str = Field(description="The sequence and the plane, such as `flair axial`. It may be empty.")
+    noun: Literal["image", "slice", "section", "frame", "tile"]
+    first: int = Field(description="The number of the first image or, for cuts, of the volume's first slice.")
+    count: int
+    plane: str | None = Field(None, description="For cuts, which are no images of the case, the `plane` to ask for.")
 
 
 class Display(BaseModel):
     images: int = 1
+    stacks: list[Stack] = []
+    own_image: int | None = Field(
+        None, description="For a case that is one frame of a video, its number among the video's `images`."
+    )
+    frame_rate: float | None = Field(None, description="For a video, how many of its `images` make one second.")
     titles: list[str] | None = Field(
         None, description="The name of each image, such as `coronal section 3`, for several planes or sequences."
     )
@@ -371,6 +415,10 @@ class NewLabel(Asked):
     present: bool | None = Field(
         None, description="Add (true) or remove (false) only this finding, and keep each case's other findings."
     )
+    if_labelled: IfLabelled = Field(
+        "replace",
+        description="What to do if cases have another label: replace it, keep it, or refuse the edit with status 409.",
+    )
 
 
 class Edit(BaseModel):
@@ -380,10 +428,32 @@ class Edit(BaseModel):
     time: str
 
 
+class Change(BaseModel):
+    case: CaseFacts
+    old: str
+    new: str
+
+
+class EditInFull(Edit):
+    cases: int = Field(description="How many of the gallery's cases the edit changed.")
+    changes: list[Change] = Field(description="Some of those cases, with their labels before and after the edit.")
+
+
+class Edits(BaseModel):
+    total: int
+    edits: list[EditInFull]
+
+
+class Page(Asked):
+    offset: int = Field(0, ge=0)
+    limit: int = Field(20, ge=1, le=200)
+
+
 class Labels(BaseModel):
     choices: list[str]
     unlabelled: int
     edited: int
+    edits: int = Field(description="How many edits have not been undone.")
     history: list[Edit] = Field(description="The latest label edits that have not been undone.")
 
 

@@ -33,6 +33,9 @@ class Searches:
         pair = self._resolved(query), self._lookup.case(case_id)
         return schemas.Explained(**self._queries.explain(*pair, options, asked.number, asked.query_number))
 
+    def evidence(self, query: bytes | str, asked: schemas.WhyPredicted) -> schemas.PredictionMap:
+        return schemas.PredictionMap(**self._queries.evidence(self._resolved(query), asked.name, asked.number))
+
     def _resolved(self, query: bytes | str) -> bytes | GalleryCase:
         return self._lookup.case(query) if isinstance(query, str) else query
 

@@ -10,6 +10,7 @@ from fastapi import HTTPException
 
 from lookalike.api.queries import Queries
 from lookalike.data.class_names import ClassNames
+from lookalike.data.nouns import group_noun
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.labelling import Labelling
 from lookalike.gallery.maintenance import Memo
@@ -24,6 +25,7 @@ from lookalike.storage.label_log import Edit
 
 _MOST_FACETS, _MOST_CASES_AT_ONCE = 60, 2000
 _MOST_LISTED_VALUES = 300
+_FIRST_CHANGES, _MOST_UNDONE = schemas.Page(limit=3), 20
 
 
 class Service:
@@ -38,7 +40,7 @@ class Service:
         self.searches = Searches(self.lookup, queries)
         self.pictures, self.browsing = Pictures(self.lookup, queries.files, segmenter), Browsing(self.lookup)
         self.labels = Labels(self.lookup, edit)
-        self._memo = Memo()
+        self._memo, self._grouped_by = Memo(), searcher.run.read_manifest().grouped_by
 
     def count(self) -> int:
         return len(self._searcher.gallery)
@@ -60,6 +62,7 @@ class Service:
             class_names=ClassNames.read(self._searcher.run.model).of([*filters.choices("label"), *classes]),
             label_kind=self._searcher.kind.name,
             classes=classes,
+            group_noun=group_noun(self._grouped_by),
             most_upload_bytes=most_upload_bytes,
             has_masks=self._has_masks,
             hides_names=self.names.are_hidden,
@@ -153,6 +156,10 @@ class Browsing:
             raise LookalikeError(Message(f"Sort the cases by one of the columns {some_of(columns, 20)}."))
         if asked.name and self._names.are_hidden:
             raise LookalikeError(Message("Names are hidden on this server, so cases cannot be searched by file name."))
+        if asked.edited:
+            edited = self._gallery.edited()
+            # An empty list would stand for all cases, so an id that no case has takes its place.
+            ids = [case_id for case_id in ids or edited if case_id in edited] or [""]
         return self.overview.shelves(asked.where, asked.name, asked.by, asked.clusters, ids)
 
 
@@ -169,23 +176,54 @@ class Labels:
         self._lookup, searcher = lookup, lookup.searcher
         model = searcher.encoder.description
         self._labelling_if_allowed = Labelling(searcher.run, searcher.gallery, model) if can_edit else None
+        self._undone: dict[int, Edit] = {}
 
     def summary(self) -> schemas.Labels:
         return schemas.Labels(
             choices=self._labelling.choices(),
             unlabelled=self._labelling.counts().get("", 0),
             edited=len(self._labelling.edited()),
+            edits=len(self._labelling.history(None)),
             history=list(map(_edit_response, self._labelling.history())),
         )
 
     def give(self, new: schemas.NewLabel) -> schemas.Edit:
         labelling, ids = self._labelling, self._lookup.stored_ids(new.ids)
         if new.present is None:
-            return _edit_response(labelling.label(ids, new.label))
+            return _edit_response(labelling.label(ids, new.label, new.if_labelled))
         return _edit_response(labelling.mark(ids, new.label, new.present))
 
     def undo(self, number: int) -> schemas.Edit:
-        return _edit_response(self._labelling.undo(number))
+        edit = self._labelling.undo(number)
+        self._undone = dict([*self._undone.items(), (number, edit)][-_MOST_UNDONE:])
+        return _edit_response(edit)
+
+    def redo(self, number: int) -> schemas.Edit:
+        labelling = self._labelling
+        if number not in self._undone:
+            raise LookalikeError(Message("There is no such edit to redo. Give the label again."))
+        return _edit_response(labelling.redo(self._undone[number]))
+
+    def edits(self, page: schemas.Page) -> schemas.Edits:
+        history, changes = self._labelling.history(None), self._labelling.changes()
+        edits = [
+            schemas.EditInFull(
+                **vars(_edit_response(edit)),
+                cases=len(changes.get(edit.number, ())),
+                changes=self.changes(edit.number, _FIRST_CHANGES),
+            )
+            for edit in history[page.offset : page.offset + page.limit]
+        ]
+        return schemas.Edits(total=len(history), edits=edits)
+
+    def changes(self, number: int, page: schemas.Page) -> list[schemas.Change]:
+        listed = self._labelling.changes().get(number, [])[page.offset : page.offset + page.limit]
+        by_id = {change.case_id: change for change in listed}
+        cases = self._lookup.searcher.gallery.cases(list(by_id))
+        return [
+            schemas.Change(case=details, old=by_id[case.id].old, new=by_id[case.id].new)
+            for case, details in zip(cases, self._lookup.names.facts(cases), strict=True)
+        ]
 
     def doubts(self, count: int) -> list[schemas.Doubt] | None:
         if (doubts := self._labelling.doubts(count)) is None:

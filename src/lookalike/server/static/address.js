@@ -6,7 +6,10 @@ import { element, keyed } from "./dom.js";
 import { showError } from "./notices.js";
 
 const LISTS = ["where", "more", "less", "concept"];
-const NO_QUERY = { case: null, upload: null, box: null, more: [], less: [], exclude_group: null, open: null, image: null, query_image: null };
+/** The changes that close the viewers. `look` is a case by itself, and `open` a case beside the query. */
+export const CLOSED = { look: null, why: null, open: null, image: null, query_image: null };
+export const NO_STEERING = { box: null, more: [], less: [], concept: [], appearance: null, weights: null, finding: null, where: [] };
+const NO_QUERY = { ...CLOSED, case: null, upload: null, box: null, more: [], less: [], exclude_group: null };
 const NO_BROWSING = { shelf: null, lasso: null, at: null };
 let changed = () => {};
 
@@ -27,9 +30,10 @@ export const toView = (view) => ({ ...NO_QUERY, ...NO_BROWSING, view });
 export const numbersIn = (text) => (text ? text.split(",").map(Number) : null);
 
 /**
- * The state changes that start a new search. Filters carry over from a previous search, but not from the gallery view.
+ * The state changes that start a new search. Filters and sliders carry over only from a search to one of its results.
+ * An upload is likely to be another patient's, so it always starts a plain search.
  */
-export const toQuery = (query) => ({ ...toView("search"), name: null, where: state.view === "search" ? state.where : [], ...query });
+export const toQuery = (query) => ({ ...toView("search"), ...((state.view !== "search" || query.upload) && NO_STEERING), name: null, edited: null, ...query });
 
 export function go(changes, { replace = false } = {}) {
   const text = written(changes), isUpload = Boolean({ ...state, ...changes }.upload);

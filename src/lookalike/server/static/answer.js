@@ -1,13 +1,16 @@
-// Shows the model's prediction for the query, and how far to trust it. Filters and refinements do not change it.
+// Shows the model's prediction for the query, and how far to trust it. Filters and sliders do not change it.
 
-import { go } from "./address.js";
+import { CLOSED, go } from "./address.js";
+import { routeTo } from "./api.js";
 import { nameOf, pictureOf } from "./cards.js";
 import { button, byId, counted, element, isNarrow, percent, redraw } from "./dom.js";
 import { COLOURS, classColour, className, hasFindings, hasNumbers, info, partsOf } from "./info.js";
+import { QUERY } from "./query.js";
 
 export const LEVEL = 0.9;
-const CLASSES_IN_SIGHT = 4, MOST_NAMED = 10, MOST_RANGES = 5;
+const ROWS_IN_SIGHT = { phone: 3, fewest: 4, most: 7 }, MOST_NAMED = 10, MOST_RANGES = 5;
 
+const isCaution = (note) => note.startsWith("Do not rely");
 const hint = (text) => text && element("p", { className: "hint" }, text);
 const heading = (title, text) => element("div", { className: "bar" }, element("h2", { id: "answer-title" }, title), hint(text));
 
@@ -16,17 +19,26 @@ function listed(names, { probabilities }) {
   return names.slice(0, MOST_NAMED).map((name) => `${className(name)} (${percent(probabilities[name])})`).join(", ") + rest;
 }
 
-function tile(name, probability, cases) {
+const whyButton = (name, title) => button("Why?", {
+  key: `why ${name}`, ariaLabel: `Why? Show where the model sees ${title}`, title: "Show the regions of the query that speak for this", onclick: () => go({ ...CLOSED, look: QUERY, why: name }),
+});
+
+function row(name, { found: { answer, by_class }, mask }) {
+  const probability = answer.probabilities[name], isPossible = answer.differential.includes(name);
   const bar = element("span", { style: { width: `${100 * probability}%`, background: classColour(name) ?? COLOURS[0] } });
-  const pictures = cases.map((one) => button(
-    element("img", { src: pictureOf(one), alt: `Compare with ${nameOf(one)}, ${className(name)}` }),
+  const pictures = by_class[name]?.map((one) => button(
+    element("img", { src: routeTo(...pictureOf(one, mask)), alt: `Compare with ${nameOf(one)}, ${className(name)}` }),
     { key: `nearest ${name} ${one.id}`, title: nameOf(one), onclick: () => go({ open: one.id }) },
   ));
   return element(
     "li",
-    {},
-    element("div", { className: "likelihood" }, element("span", {}, className(name)), element("b", {}, percent(probability)), element("div", { className: "meter" }, bar)),
-    element("div", { className: "nearest" }, ...pictures, !cases.length && element("small", {}, "The gallery has no other case of it.")),
+    { className: isPossible ? "possible" : "" },
+    element("span", { className: "class" }, className(name)),
+    element("b", {}, percent(probability)),
+    element("div", { className: "meter" }, bar),
+    element("span", { className: "verdict" }, isPossible && element("mark", {}, "Cannot be ruled out")),
+    element("div", { className: "nearest" }, ...(pictures ?? []), pictures?.length === 0 && element("small", {}, "No example")),
+    whyButton(name, className(name)),
   );
 }
 
@@ -52,9 +64,10 @@ function framesInWords(frames) {
 
 /**
  * The notes on how far to trust the prediction. A phone folds them away to keep the results in sight, except for the
- * warning that the model is not calibrated.
+ * warnings that the model is unreliable or not calibrated.
  */
 function basis(notes) {
+  if (notes.some(isCaution)) return element("div", {}, element("p", { className: "warning" }, notes.filter(isCaution).join(" ")), basis(notes.filter((note) => !isCaution(note))));
   const title = notes.some((note) => note.includes("not calibrated")) ? `${hasNumbers() ? "This value is" : "These probabilities are"} not calibrated` : "How far to trust this";
   return element("details", { className: "basis", open: !isNarrow() }, element("summary", { key: "basis" }, title), hint(notes.join(" ")));
 }
@@ -85,21 +98,27 @@ function decision(answer) {
 
 const withoutPrediction = (answer) => (answer.operating_point ? [heading("No prediction"), decision(answer)] : []);
 
-function differential({ answer, by_class }) {
-  const { probabilities, differential: possible, grade } = answer, further = possible.slice(CLASSES_IN_SIGHT);
-  const tiles = (names) => element("ul", { className: "classes" }, ...names.filter((name) => by_class[name]).map((name) => tile(name, probabilities[name], by_class[name])));
-  const ruledOut = Object.keys(probabilities).filter((name) => !possible.includes(name)).sort((a, b) => probabilities[b] - probabilities[a]);
-  const meaning = `With each one’s probability and nearest cases. The list is made to hold ${hasFindings() ? "a finding that is there" : "the true class"} ${100 * LEVEL}% of the time${answer.frames ? " for a single frame" : ""}.`;
-  const isOvertaken = probabilities[ruledOut[0]] > probabilities[possible.at(-1)];
-  const rest = ruledOut.length && `Not on the list: ${listed(ruledOut, answer)}.${isOvertaken ? " Each class has a threshold of its own." : ""}`;
+const likeliestFirst = ({ probabilities }) => Object.keys(probabilities).sort((a, b) => probabilities[b] - probabilities[a]);
+
+/** All classes in one list, the likeliest first. The end of a long list is folded, under a line that says what it holds. */
+function classList(search) {
+  const { answer } = search.found, { differential: possible, grade } = answer, names = likeliestFirst(answer), noun = hasFindings() ? "finding" : "class";
+  const needed = names.findLastIndex((name) => possible.includes(name)) + 1;
+  const inSight = isNarrow() ? ROWS_IN_SIGHT.phone : Math.min(ROWS_IN_SIGHT.most, Math.max(ROWS_IN_SIGHT.fewest, needed));
+  const folded = names.slice(inSight), alsoPossible = folded.filter((name) => possible.includes(name));
+  const rows = (part, start) => element("ol", { className: "classes", start }, ...part.map((name) => row(name, search)));
+  const foldedTitle = `${folded.length} less likely ${folded.length > 1 ? `${noun}${hasFindings() ? "s" : "es"}` : noun}${alsoPossible.length ? `, of which ${alsoPossible.length} cannot be ruled out` : ""}`;
+  const examples = !search.filters.length ? "" : search.options.where.some((one) => one.startsWith("label")) ? " that pass your filters, except the filter by label" : " that pass your filters";
+  const meaning = `“Cannot be ruled out” is set so that it marks ${hasFindings() ? "a finding that is present" : "the true class"} ${100 * LEVEL}% of the time${answer.frames ? " for a single frame" : ""}.`;
+  const isOvertaken = needed > possible.length;
   return [
     decision(answer),
-    heading("Differential", possible.length ? meaning : "No finding is likely."),
+    heading("The model’s prediction", possible.length ? `The small pictures are the most similar cases of each ${noun}${examples}.` : "No finding is likely."),
     Boolean(answer.frames) && element("p", { className: "frames" }, framesInWords(answer.frames)),
-    tiles(possible.slice(0, CLASSES_IN_SIGHT)),
-    further.length > 0 && element("details", {}, element("summary", { key: "further" }, `Also on the list: ${listed(further, answer)}`), tiles(further)),
-    hint([grade !== null && `The expected grade is ${grade.toFixed(1)}.`, rest].filter(Boolean).join(" ")),
-    basis(answer.notes),
+    rows(names.slice(0, inSight), 1),
+    folded.length > 0 && element("details", { className: "folded" }, element("summary", { key: "further" }, foldedTitle), rows(folded, inSight + 1)),
+    grade !== null && hint(`The expected grade is ${grade.toFixed(1)}.`),
+    basis([meaning, ...(isOvertaken ? [`Each ${noun} has its own threshold, so a less likely one can be marked while a likelier one is not.`] : []), ...answer.notes]),
   ];
 }
 
@@ -109,30 +128,33 @@ function valueInWords({ predicted, low, high }) {
   return [predicted, low === null ? "" : ` (${100 * LEVEL}% interval: ${rounded(low)} to ${rounded(high)})`];
 }
 
-function predictedValue({ answer }) {
+function predictedValue({ found: { answer } }) {
   const [value, interval] = valueInWords(answer);
-  return [heading("Predicted value"), element("p", { id: "value" }, element("b", {}, value), interval), basis(answer.notes)];
+  return [heading("Predicted value"), element("p", { id: "value" }, element("b", {}, value), interval, " ", whyButton("value", "a high or low value")), basis(answer.notes)];
 }
 
 function tally(neighbours) {
   const counts = Map.groupBy(neighbours.flatMap(({ label }) => partsOf(label)), (part) => part);
   const words = [...counts].sort(([, a], [, b]) => b.length - a.length).map(([part, own]) => `${className(part)} (${own.length})`);
-  return words.length ? [heading("Labels nearby", `A count, and no probability. ${info.classes.length ? "For those, run “lookalike predict” once with this run, and reload." : "This model learned no classes."}`), element("p", {}, `Among the ${counted(neighbours.length, "nearest case")}: ${words.join(", ")}.`)] : [];
+  return words.length ? [heading("Labels of the similar cases", `This is a count, and no probability. ${info.classes.length ? "For probabilities, run “lookalike predict” once with this run, and reload." : "This model learned no classes."}`), element("p", {}, `Among the ${counted(neighbours.length, "similar case")}: ${words.join(", ")}.`)] : [];
 }
 
-export function answerInWords({ answer }) {
-  if (!answer || answer.unfamiliar) return "";
+export function answerInWords(answer) {
+  if (!answer) return "";
+  if (answer.unfamiliar) return `No prediction. ${decisionInWords(answer).join(" ")}`.trim();
   if (hasNumbers()) return `Predicted value: ${valueInWords(answer).join("")}.`;
-  return answer.differential.length ? `${decisionInWords(answer)[0] ?? ""} Differential: ${listed(answer.differential, answer)}. ${framesInWords(answer.frames)}`.trim() : "";
+  const possible = `Cannot be ruled out: ${answer.differential.map(className).join(", ") || "nothing"}.`;
+  return [`Prediction: ${listed(likeliestFirst(answer), answer)}.`, possible, ...decisionInWords(answer), framesInWords(answer.frames)].filter(Boolean).join(" ");
 }
 
 /**
- * Show the prediction. The neighbours' labels are counted only for a plain search, since a filtered or refined list
- * reflects what the user asked for.
+ * Show the prediction of a finished search, or none. The results' labels are counted only for a plain search, since a
+ * filtered or steered list reflects what the user asked for.
  */
-export function showAnswer(found, isPlain) {
-  const content = !found ? [] : found.answer?.unfamiliar ? withoutPrediction(found.answer) : found.answer ? (hasNumbers() ? predictedValue : differential)(found) : isPlain ? tally(found.neighbours) : [];
-  byId("unfamiliar").hidden = !(found?.unfamiliar || found?.answer?.unfamiliar);
+export function showAnswer(search) {
+  const answer = search?.found.answer, isPlain = search && !search.filters.length && !search.steering.length;
+  const content = answer?.unfamiliar ? withoutPrediction(answer) : answer ? (hasNumbers() ? predictedValue : classList)(search) : isPlain ? tally(search.found.neighbours) : [];
   byId("answer").hidden = !content.length;
+  byId("answer").classList.toggle("filtered", Boolean(search?.filters.length));
   redraw(byId("answer"), content);
 }

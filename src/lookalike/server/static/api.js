@@ -1,5 +1,6 @@
 // Requests to the server. The server stores no uploads, so every request about an upload sends the image again.
 
+import { changing } from "./actions.js";
 import { reported, whileBusy } from "./notices.js";
 
 /** Build a route's URL. A list becomes a repeated parameter, and null values are left out. */
@@ -15,10 +16,11 @@ export async function request(route, parameters, { file, ...options } = {}) {
   });
   if (response.ok) return response;
   if (response.status === 401) throw new Error("The server wants its token again. Open the address that it printed, or reload the page.");
-  const { detail } = await response.json().catch(() => ({ detail: `The server failed with code ${response.status}.` }));
+  const content = await response.json().catch(() => ({ detail: `The server failed with code ${response.status}.` })), { detail } = content;
   options.signal?.throwIfAborted();
   // The page's controls send only valid values, so an invalid value must have come from the address.
-  throw new Error(Array.isArray(detail) ? `The address has a value for “${detail[0].loc[1]}” that cannot be used. Correct it, or go to the gallery.` : detail);
+  const message = Array.isArray(detail) ? `The address has a value for “${detail[0].loc[1]}” that cannot be used. Correct it, or go to the gallery.` : detail;
+  throw Object.assign(new Error(message), { content });
 }
 
 async function read(kind, route, parameters, options) {
@@ -32,35 +34,36 @@ export const getBlob = (...values) => whileBusy(read("blob", ...values));
 
 /**
  * Wrap `work` so that each call aborts the previous call, and a late response never replaces a newer one. `work` gets
- * the abort signal as its first argument.
+ * the abort signal as its first argument. Unless the work `isUrgent`, the page counts as settled without it.
  */
-export function latest(work) {
+export function latest(work, { isUrgent = true } = {}) {
   let controller = null;
-  const call = reported((...values) => {
+  const start = reported((...values) => {
     controller?.abort();
     controller = new AbortController();
     return work(controller.signal, ...values);
   });
-  return Object.assign(call, { abort: () => controller?.abort() });
+  return Object.assign((...values) => (isUrgent ? changing(start(...values)) : start(...values)), { abort: () => controller?.abort() });
 }
 
 /**
  * Wrap `work` so that only one call runs at a time, followed by one more if it was called meanwhile. A dragged slider
- * then shows intermediate results.
+ * then shows intermediate results. Every call resolves when the last one has ended.
  */
 export function coalesced(work) {
-  let isRunning = false, isWanted = false;
-  return async () => {
-    isWanted = true;
-    if (isRunning) return;
-    isRunning = true;
+  let running = null, isWanted = false;
+  const runAll = async () => {
     try {
       while (isWanted) {
         isWanted = false;
         await reported(work)();
       }
     } finally {
-      isRunning = false;
+      running = null;
     }
+  };
+  return () => {
+    isWanted = true;
+    return (running ??= changing(runAll()));
   };
 }

@@ -4,7 +4,7 @@ import { go, numbersIn, state } from "./address.js";
 import { ARROWS, byId, clamp, place } from "./dom.js";
 
 const STEP = 0.05, SMALLEST = 0.02, FIRST = [0.3, 0.3, 0.7, 0.7];
-const HELP = "Drag a box to search by that region.";
+const HELP = "To search by one region only, drag a box on the image.";
 const KEYS = "Arrows move a box, and with Shift resize it. Enter searches by it, and Escape clears it.";
 const query = byId("query");
 let box = null, start = null;

@@ -1,6 +1,7 @@
-// Panning and zooming a canvas, by mouse, wheel, fingers, keys and buttons.
+// Panning and zooming a canvas. d3-zoom handles the mouse, the wheel and fingers, and this file adds keys and buttons.
 
-import { ARROWS, button, clamp, debounced, element, place } from "./dom.js";
+import { ARROWS, button, debounced, element, place } from "./dom.js";
+import { select, zoom } from "./vendor/d3.js";
 
 const STEP = 1.6, TAP_REACH = 6, MILLISECONDS_TO_SETTLE = 150;
 
@@ -10,31 +11,38 @@ export class Camera {
   /** The zoom factor. At 1, the whole scene (the "world") is in view. */
   zoom = 1;
   mostZoom = 32;
-  #pointers = new Map();
-  #travelled = 0;
+  isDragging = false;
+  #gestures = zoom();
   #isDrawing = false;
   #isLocked = false;
   #size = [1, 1];
 
   /**
    * `draw` gets a canvas context whose unit is the CSS pixel. With `margin`, the world is stretched to fill the canvas.
+   * `tap` gets a pixel, and whether a finger tapped it.
    */
-  constructor(canvas, { draw, settled = () => {}, tap = () => {}, margin = null }) {
-    Object.assign(this, { canvas, draw, tap, margin, settled: debounced(settled, MILLISECONDS_TO_SETTLE) });
+  constructor(canvas, { draw, settled = () => {}, tap = () => {}, margin = 0 }) {
+    Object.assign(this, { canvas, draw, margin, settled: debounced(settled, MILLISECONDS_TO_SETTLE) });
     canvas.after(element(
       "div",
-      { className: "zoom" },
-      button("−", { ariaLabel: "Zoom out", onclick: () => this.zoomBy(1 / STEP) }),
-      button("+", { ariaLabel: "Zoom in", onclick: () => this.zoomBy(STEP) }),
-      button("Fit", { onclick: () => this.fit() }),
+      { className: "zoom repeats" },
+      button("−", { ariaLabel: "Zoom out", title: "Zoom out", onclick: () => this.zoomBy(1 / STEP) }),
+      button("+", { ariaLabel: "Zoom in", title: "Zoom in", onclick: () => this.zoomBy(STEP) }),
+      button("Fit", { title: "Zoom out until everything is in view", onclick: () => this.fit() }),
     ));
-    canvas.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
+    this.#gestures
+      .extent(() => [[margin, margin], this.size.map((pixels) => pixels - margin)])
+      .clickDistance(TAP_REACH)
+      .filter((event) => this.#takes(event))
+      .on("zoom", (event) => this.#follow(event))
+      .on("end", () => { this.isDragging = false; });
+    select(canvas).call(this.#gestures).on("dblclick.zoom", null);
+
+    let pressed = null;
+    canvas.addEventListener("pointerdown", (event) => { pressed = { isTouch: event.pointerType === "touch", wasLocked: this.#isLocked }; });
+    canvas.addEventListener("click", (event) => pressed && !pressed.wasLocked && tap(place(event, canvas), pressed.isTouch));
     canvas.addEventListener("keydown", (event) => this.#key(event));
-    canvas.addEventListener("pointerdown", (event) => this.#press(event));
-    canvas.addEventListener("pointermove", (event) => this.#drag(event));
-    for (const name of ["pointerup", "pointercancel"]) canvas.addEventListener(name, (event) => this.#release(event));
-    new ResizeObserver(() => canvas.clientWidth && this.moveTo(this.centre, this.zoom)).observe(canvas);
-    this.lock(false);
+    new ResizeObserver(() => canvas.clientWidth && this.moveTo(this.centre)).observe(canvas);
   }
 
   get size() {
@@ -42,14 +50,15 @@ export class Camera {
     return this.#size;
   }
 
-  /** Pixels for one unit of the world, along each axis. */
-  get scales() {
-    const fits = this.size.map((pixels, axis) => (pixels - 2 * (this.margin ?? 0)) / this.world[axis]);
-    return fits.map((own) => this.zoom * (this.margin ? own : Math.min(...fits)));
+  /** Pixels for one unit of the world along each axis, when the zoom factor is 1. */
+  get #fits() {
+    const fits = this.size.map((pixels, axis) => Math.max(1, pixels - 2 * this.margin) / this.world[axis]);
+    return this.margin ? fits : fits.map(() => Math.min(...fits));
   }
 
-  get isDragging() {
-    return this.#pointers.size > 0 && this.#travelled > TAP_REACH;
+  /** Pixels for one unit of the world, along each axis. */
+  get scales() {
+    return this.#fits.map((fit) => this.zoom * fit);
   }
 
   /** The part of the world that is in view: left, top, right, bottom. */
@@ -79,16 +88,10 @@ export class Camera {
     this.canvas.style.touchAction = isLocked || this.zoom > 1 ? "none" : "pan-y";
   }
 
-  moveTo(centre, zoom = this.zoom) {
-    this.zoom = clamp(zoom, 1, this.mostZoom);
-    const { scales, size } = this;
-    this.centre = centre.map((value, axis) => {
-      const half = Math.min((size[axis] / 2 - (this.margin ?? 0)) / scales[axis], this.world[axis] / 2);
-      return clamp(value, half, this.world[axis] - half);
-    });
-    this.lock(this.#isLocked);
-    this.redraw();
-    this.settled();
+  moveTo(centre, factor = this.zoom) {
+    const fitted = (point) => point.map((value, axis) => value * this.#fits[axis]), canvas = select(this.canvas);
+    this.#gestures.scaleExtent([1, this.mostZoom]).translateExtent([[0, 0], fitted(this.world)]).scaleTo(canvas, factor);
+    this.#gestures.translateTo(canvas, ...fitted(centre));
   }
 
   fit() {
@@ -105,12 +108,8 @@ export class Camera {
     if (this.toScreen(point).some((value, axis) => value < 20 || value > this.size[axis] - 20)) this.moveTo(point);
   }
 
-  /** Zoom by a factor, and pan so that the point under the pixel `from` moves to the pixel `to`. */
-  zoomBy(factor, from = this.size.map((pixels) => pixels / 2), to = from) {
-    const held = this.toWorld(from);
-    this.zoom = clamp(this.zoom * factor, 1, this.mostZoom);
-    const under = this.toWorld(to);
-    this.moveTo(this.centre.map((value, axis) => value + held[axis] - under[axis]));
+  zoomBy(factor) {
+    this.moveTo(this.centre, this.zoom * factor);
   }
 
   redraw() {
@@ -118,53 +117,40 @@ export class Camera {
     this.#isDrawing = true;
     requestAnimationFrame(() => {
       this.#isDrawing = false;
-      const ratio = Math.min(2, devicePixelRatio), [width, height] = this.size.map((pixels) => Math.round(ratio * pixels));
-      if (this.canvas.width !== width || this.canvas.height !== height) Object.assign(this.canvas, { width, height });
-      const pen = this.canvas.getContext("2d");
-      pen.reset();
-      pen.scale(ratio, ratio);
-      this.draw(pen, ratio);
+      this.drawNow();
     });
   }
 
-  #wheel(event) {
-    event.preventDefault();
-    // Browsers report a pinch on a touchpad as small wheel events with the control key held.
-    const pixels = event.deltaY * (event.deltaMode ? 30 : 1) * (event.ctrlKey ? 5 : 1);
-    this.zoomBy(Math.exp(-clamp(pixels, -200, 200) / 400), place(event, this.canvas));
+  drawNow() {
+    const ratio = Math.min(2, devicePixelRatio), [width, height] = this.size.map((pixels) => Math.round(ratio * pixels));
+    if (this.canvas.width !== width || this.canvas.height !== height) Object.assign(this.canvas, { width, height });
+    const pen = this.canvas.getContext("2d");
+    pen.reset();
+    pen.scale(ratio, ratio);
+    this.draw(pen, ratio);
+  }
+
+  /** The wheel and a pinch always zoom. One finger pans only when zoomed in, and otherwise scrolls the page. */
+  #takes(event) {
+    if (event.type === "wheel" || event.touches?.length > 1) return true;
+    return !this.#isLocked && !event.button && !(event.touches && this.zoom === 1);
+  }
+
+  #follow({ transform, sourceEvent }) {
+    this.zoom = transform.k;
+    this.centre = transform.invert(this.size.map((pixels) => pixels / 2)).map((value, axis) => value / this.#fits[axis]);
+    this.isDragging = Boolean(sourceEvent?.type.endsWith("move"));
+    this.lock(this.#isLocked);
+    this.redraw();
+    this.settled();
   }
 
   #key(event) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
     const factor = { "+": STEP, "=": STEP, "-": 1 / STEP, 0: 0 }[event.key], arrow = event.shiftKey && ARROWS[event.key];
     if (factor !== undefined) this.zoomBy(factor);
-    else if (arrow) this.zoomBy(1, arrow.map((sign, axis) => sign * this.size[axis] / 5), [0, 0]);
+    else if (arrow) this.moveTo(this.toWorld(this.size.map((pixels, axis) => pixels * (0.5 + arrow[axis] / 5))));
     else return;
     event.preventDefault();
-  }
-
-  #press(event) {
-    if (this.#isLocked || event.button) return;
-    this.#travelled = this.#pointers.size ? Infinity : 0;
-    this.#pointers.set(event.pointerId, place(event, this.canvas));
-    this.canvas.setPointerCapture(event.pointerId);
-  }
-
-  #drag(event) {
-    if (!this.#pointers.has(event.pointerId)) return;
-    const grip = () => {
-      const [first, second = first] = this.#pointers.values();
-      return [first.map((value, axis) => (value + second[axis]) / 2), Math.hypot(first[0] - second[0], first[1] - second[1]) || 1];
-    };
-    const [from, spread] = grip();
-    this.#pointers.set(event.pointerId, place(event, this.canvas));
-    const [to, spreadNow] = grip();
-    this.#travelled += Math.hypot(to[0] - from[0], to[1] - from[1]);
-    this.zoomBy(spreadNow / spread, from, to);
-  }
-
-  #release(event) {
-    const wasDown = this.#pointers.delete(event.pointerId);
-    if (wasDown && event.type === "pointerup" && this.#travelled <= TAP_REACH) this.tap(place(event, this.canvas), event);
   }
 }

@@ -1,9 +1,9 @@
 // A case as a small picture with its label.
 
-import { link, state, toQuery } from "./address.js";
+import { CLOSED, go, link, toQuery } from "./address.js";
 import { routeTo } from "./api.js";
-import { clamp, element } from "./dom.js";
-import { classDots, className } from "./info.js";
+import { button, capitalised, clamp, element, plain } from "./dom.js";
+import { classDots, className, info } from "./info.js";
 import { tick } from "./selection.js";
 
 const SIDE = 320;
@@ -11,13 +11,17 @@ let hasShape = false;
 
 export const previewOf = (id) => `api/cases/${encodeURIComponent(id)}/preview`;
 export const nameOf = (one) => one.name ?? `case ${one.id.slice(0, 6)}`;
-export const columnsOf = (one) => Object.entries(one.columns).filter(([, value]) => value).map(([name, value]) => `${name}: ${value}`);
+export const columnsOf = (one) => Object.entries(one.columns).filter(([, value]) => value).map(([name, value]) => `${name}: ${plain(value)}`);
+export const factsInWords = (one) => [one.group && `${info.group_noun}: ${one.group}`, ...columnsOf(one)].filter(Boolean).join(" · ");
 
-/** The picture of a case. For a search result it is the image that matched, with its mask if masks are switched on. */
-export function pictureOf(one) {
-  const mask = "similarity" in one && state.masks ? true : null, number = one.best_image ?? null;
-  return mask || number !== null ? routeTo(`cases/${one.id}/image`, { mask, number, side: SIDE }) : previewOf(one.id);
+/** The route and the parameters of a case's picture. For a search result, it is the image that matched. */
+export function pictureOf(one, mask = null) {
+  const number = one.best_image ?? null;
+  return mask || number !== null ? [`cases/${one.id}/image`, { mask, number, side: SIDE }] : [`cases/${one.id}/preview`];
 }
+
+/** Open a case by itself in the viewer. */
+export const look = (one) => go({ ...CLOSED, look: one.id, image: one.best_image });
 
 /** The first picture gives all cards their shape, since a gallery's images mostly share one. */
 function takeShape({ target }) {
@@ -25,16 +29,20 @@ function takeShape({ target }) {
   hasShape = true;
 }
 
-/** Make a case's card. Without `open`, a click on the card searches for that case's neighbours. */
-export function card(one, { open = null, rank = null, lines = [], below = null, isLabelled = true } = {}) {
-  const content = [
-    element("img", { loading: open ? "eager" : "lazy", src: pictureOf(one), alt: "", onload: takeShape }),
-    rank && element("span", { className: "rank" }, String(rank)),
+/** Make a case's card. `open` says what a click on it does: "search" by it, "compare" it with the query, or "look". */
+export function card(one, { open = "search", rank = null, mask = null, lines = [], below = null, isLabelled = true } = {}) {
+  const name = nameOf(one), content = [
+    element("img", { loading: open === "search" ? "lazy" : "eager", src: routeTo(...pictureOf(one, mask)), alt: "", onload: takeShape }),
+    element("span", { className: "badges" }, rank && element("span", {}, String(rank)), one.kind !== "image" && element("span", { className: "kind" }, capitalised(one.kind))),
     isLabelled && element("b", {}, ...classDots(one.label), className(one.label)),
-    element("small", {}, nameOf(one)),
+    element("small", {}, name),
     ...lines.filter(Boolean).map((text) => element("small", { className: "wraps" }, text)),
   ];
-  const properties = { className: "open", key: `open ${one.id}`, title: [nameOf(one), one.group && `group: ${one.group}`, ...columnsOf(one)].filter(Boolean).join("\n") };
-  const face = open ? element("button", { ...properties, type: "button", onclick: open }, ...content) : link(() => toQuery({ case: one.id }), properties, ...content);
-  return element("li", { className: "card" }, face, tick(one.id, nameOf(one)), below);
+  const properties = { className: "open", key: `open ${one.id}`, title: `${name}\n${factsInWords(one)}`.trim() };
+  const onclick = () => (open === "look" ? look(one) : go({ open: one.id }));
+  const face = open === "search" ? link(() => toQuery({ case: one.id }), properties, ...content) : element("button", { ...properties, type: "button", onclick }, ...content);
+  const enlarge = button("Enlarge", { className: "enlarge", key: `enlarge ${one.id}`, ariaLabel: `Enlarge ${name}`, onclick: () => look(one) });
+  const made = element("li", { className: `card ${one.kind}` }, face, element("div", { className: "over" }, enlarge), tick(one.id, name), below);
+  made.dataset.id = one.id;
+  return made;
 }

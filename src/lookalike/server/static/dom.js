@@ -10,6 +10,9 @@ export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1
 
 export const fixed = (value, digits = 3) => Number(value.toFixed(digits)).toFixed(digits).replace("-", "−");
 
+/** Tables often store a whole number such as 60 as "60.0". */
+export const plain = (cell) => cell.replace(/^(-?\d+)\.0+$/, "$1");
+
 /** Format a probability as a percentage, but never as 0% or 100%, which would claim certainty. */
 export const percent = (share) => (share > 0.99 ? ">99%" : share < 0.01 ? "<1%" : `${Math.round(100 * share)}%`);
 
@@ -30,9 +33,10 @@ export const keyed = (key, within = document) => [...within.querySelectorAll("[d
  */
 export function redraw(container, children, fallback = null) {
   const controls = () => [...container.querySelectorAll("[data-key]")];
-  const focused = document.activeElement, place = controls().indexOf(focused);
+  const focused = document.activeElement, place = controls().indexOf(focused), { selectionStart, selectionEnd } = focused;
   container.replaceChildren(...children.filter(Boolean));
   if (place >= 0) (keyed(focused.dataset.key, container) ?? controls()[place] ?? controls().at(-1) ?? fallback)?.focus({ preventScroll: true });
+  if (place >= 0 && focused.type === "text" && document.activeElement.type === "text") document.activeElement.setSelectionRange(selectionStart, selectionEnd);
 }
 
 /** Where a pointer is within an element, in pixels. */

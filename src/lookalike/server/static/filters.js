@@ -1,12 +1,16 @@
 // A control for each column, a field for typed conditions, and a chip for each filter that holds.
 
+import { changing } from "./actions.js";
 import { go, state } from "./address.js";
 import { getJson } from "./api.js";
 import { button, byId, element, redraw, whenChanged } from "./dom.js";
-import { info, valueName } from "./info.js";
+import { info, labels, valueName } from "./info.js";
 import { reported, showError } from "./notices.js";
 
 const bar = byId("filters");
+// How each sign is shown. The field for typed filters takes these spellings too.
+const SIGNS = { "!=": "≠", "<=": "≤", ">=": "≥", "!~": "lacks", "~": "contains" };
+const nameOf = (column) => (column === "group" ? info.group_noun : column);
 const valuesAfter = (start) => state.where.filter((one) => one.startsWith(start)).map((one) => one.slice(start.length));
 const without = (conditions) => state.where.filter((one) => !conditions.includes(one));
 
@@ -33,28 +37,54 @@ const drawColumns = whenChanged((filters, ranges) => {
   const open = bar.querySelector("details[open]")?.title;
   redraw(byId("columns"), Object.entries(filters).map(([column, values]) => {
     const range = Object.hasOwn(ranges, column) && ranges[column];
-    if (column === "group" || !(values || range)) return null;
+    // Nobody picks a patient or a lesion from a list of ids, but slides and videos have names.
+    if ((column === "group" && !["slide", "video"].includes(info.group_noun)) || !(values || range)) return null;
     const controls = range ? [boundOf(column, "From", ">=", range[0]), boundOf(column, "To", "<=", range[1])] : values.toSorted((a, b) => !a - !b).map((value) => choiceOf(column, value));
-    return element("details", { name: "column", title: column, open: column === open }, element("summary", { key: `column ${column}` }, column), element("fieldset", { ariaLabel: column }, ...controls));
+    return element("details", { name: "column", title: column, open: column === open }, element("summary", { key: `column ${column}` }, nameOf(column)), element("fieldset", { ariaLabel: nameOf(column) }, ...controls));
   }));
+  const [column, range] = Object.entries(ranges)[0] ?? [];
+  byId("condition").placeholder = range && column.length < 6 ? `or type: ${column} ≥ ${Number(((range[0] + range[1]) / 2).toPrecision(1))}` : "or type a filter";
 });
+
+const withClassName = (condition) => condition.replace(/^(label(?:[!<>]=|[<>]))(.*)$/s, (_, start, value) => start + valueName("label", value));
 
 /** Each filter in words, with its conditions. Several `=` on one column are one filter. */
 export function filtersInWords() {
   const equal = Object.keys(info.filters).map((column) => [column, valuesAfter(`${column}=`)]).filter(([, values]) => values.length);
-  const joined = equal.map(([column, values]) => [`${column}: ${values.map((one) => valueName(column, one)).join(" or ")}`, values.map((one) => `${column}=${one}`)]);
-  return [...joined, ...without(joined.flatMap(([, own]) => own)).map((one) => [one.replace(/!=|<=|>=|<|>|!?~/, (sign) => ` ${{ "~": "contains", "!~": "lacks", "!=": "≠", "<=": "≤", ">=": "≥" }[sign] ?? sign} `), [one]])];
+  const joined = equal.map(([column, values]) => [`${nameOf(column)}: ${values.map((one) => valueName(column, one)).join(" or ")}`, values.map((one) => `${column}=${one}`)]);
+  return [...joined, ...without(joined.flatMap(([, own]) => own)).map((one) => [withClassName(one).replace(/!=|<=|>=|<|>|!?~/, (sign) => ` ${SIGNS[sign] ?? sign} `), [one]])];
+}
+
+/**
+ * Translate a filter as the page shows it, such as "label: Melanoma or Naevus" or "age ≥ 50", into the conditions that
+ * the server takes. Any other text is passed on as it is.
+ */
+function conditionsIn(text) {
+  const isSame = (a, b) => a.trim().toLowerCase() === b.trim().toLowerCase();
+  const columns = Object.keys(info.filters).sort((a, b) => b.length - a.length);
+  for (const column of columns.filter((one) => isSame(text.slice(0, nameOf(one).length), nameOf(one)))) {
+    const [, shown, value] = text.slice(nameOf(column).length).match(/^\s*(:|[≠≤≥]|[!<>]?=(?![=<>!])|[<>](?![=>])|(?<=\s)(?:contains|lacks)\b)(.*)$/s) ?? [];
+    if (!shown) continue;
+    const sign = shown === ":" ? "=" : Object.keys(SIGNS).find((key) => SIGNS[key] === shown) ?? shown, values = info.filters[column] ?? [];
+    const meant = (name) => values.find((one) => isSame(one, name)) ?? values.find((one) => isSame(valueName(column, one), name));
+    const each = meant(value) === undefined && sign === "=" ? value.split(" or ").map(meant) : [meant(value)];
+    return (each.includes(undefined) || sign.endsWith("~") ? [value.trim()] : each).map((one) => column + sign + one);
+  }
+  return [text];
 }
 
 export function showFilters(slot) {
   if (slot && bar.parentNode !== slot) slot.append(bar);
-  bar.hidden = !slot || !(Object.keys(info.filters).length || state.where.length);
   drawColumns(info.filters, info.ranges);
+  bar.hidden = !slot || !(byId("columns").children.length || Object.keys(info.filters).some((column) => column !== "group") || state.where.length);
+  byId("edited-row").hidden = state.view === "search" || !(labels?.edited || state.edited);
+  byId("edited").checked = Boolean(state.edited);
   for (const details of bar.querySelectorAll("details")) {
     const inputs = [...details.querySelectorAll("input")];
     for (const input of inputs) {
       if (input.type === "checkbox") input.checked = state.where.includes(input.value);
-      else input.value = valuesAfter(input.name).at(-1) ?? "";
+      // The default value stands for the address, so that redrawing leaves a half-typed number alone.
+      else if (input.defaultValue !== (valuesAfter(input.name).at(-1) ?? "")) input.value = input.defaultValue = valuesAfter(input.name).at(-1) ?? "";
     }
     details.classList.toggle("active", inputs.some((input) => (input.type === "checkbox" ? input.checked : input.value)));
   }
@@ -62,19 +92,22 @@ export function showFilters(slot) {
   redraw(byId("chips"), filtersInWords().map(chip), byId("condition"));
 }
 
-byId("typed").onsubmit = reported(async (event) => {
-  event.preventDefault();
-  const text = byId("condition").value.trim();
-  if (!text) return;
-  const { column, sign, value, matching } = await getJson("condition", { text });
-  const values = matching.length ? matching : [value], chosen = valuesAfter(`${column}=`);
+const addTyped = reported(async (text) => {
+  const parsed = await Promise.all(conditionsIn(text).map((one) => getJson("condition", { text: one }))), [{ column, sign }] = parsed;
+  const values = parsed.flatMap(({ value, matching }) => (matching.length ? matching : [value])), chosen = valuesAfter(`${column}=`);
   // A second `=` condition on a column would widen the filter, but a user who types it expects both to hold.
   if (sign === "=" && chosen.length && !(chosen.length === 1 && values.includes(chosen[0]))) {
-    throw new Error(`A filter already asks for ${column}=${chosen[0]}. Remove that first, or tick both in the list to allow either.`);
+    throw new Error(`A filter already asks for ${column}=${valueName(column, chosen[0])}. Remove that first, or tick both in the list to allow either.`);
   }
   byId("condition").value = "";
   filterBy([...state.where, ...values.map((one) => column + sign + one)]);
 });
+
+byId("typed").onsubmit = (event) => {
+  event.preventDefault();
+  if (byId("condition").value.trim()) changing(addTyped(byId("condition").value.trim()));
+};
+byId("edited").onchange = ({ target }) => go({ edited: target.checked ? 1 : null });
 
 document.addEventListener("click", ({ target }) => {
   const open = bar.querySelector("details[open]");

@@ -1,9 +1,10 @@
 // The gallery as a grid: one row for each facet (a "shelf" in the API), or all cases of one facet.
 
+import { afterPause } from "./actions.js";
 import { go, link, state } from "./address.js";
 import { getJson, latest } from "./api.js";
 import { card } from "./cards.js";
-import { byId, counted, debounced, element, redraw, whenChanged } from "./dom.js";
+import { byId, counted, element, redraw, whenChanged } from "./dom.js";
 import { classDots, info, revision } from "./info.js";
 import { shelfName, sorting } from "./sorting.js";
 
@@ -24,7 +25,7 @@ async function drawRows(signal, asked) {
   if (shelves.length < 2) return drawWhole(signal, asked);
   redraw(byId("shelves"), shelves.map(row), byId("gallery-title"));
   byId("more-cases").hidden = true;
-  showTotal(total, left_out ? ` The ${left_out.toLocaleString("en")} smallest shelves are left out: reach them with a filter.` : "");
+  showTotal(total, left_out ? ` The ${left_out.toLocaleString("en")} smallest rows are left out: reach them with a filter.` : "");
 }
 
 /** Draw one facet in full. After an edit, draw as many cases as before, so that the page keeps its scroll position. */
@@ -37,7 +38,7 @@ async function drawWhole(signal, asked, more = 0) {
     cases.push(...(shelf?.cases ?? []));
     total = shelf?.total ?? 0;
   }
-  const cards = cases.map(cardOf), back = asked.shelf !== undefined && element("div", { className: "bar" }, link(() => ({ shelf: null }), { key: "shelves" }, "← All shelves"));
+  const cards = cases.map(cardOf), back = asked.shelf !== undefined && element("div", { className: "bar" }, link(() => ({ shelf: null }), { key: "shelves" }, "← Back to all rows"));
   if (start) list.append(...cards);
   else redraw(byId("shelves"), [back, element("ul", { className: "cards" }, ...cards)], byId("gallery-title"));
   if (start) cards[0]?.firstChild.focus();
@@ -47,8 +48,7 @@ async function drawWhole(signal, asked, more = 0) {
 }
 
 function showTotal(total, note = "") {
-  const how = `Choose one to see its neighbours, or drop or paste an image of up to ${info.most_upload_bytes / 1e6} MB.`;
-  byId("gallery-status").textContent = total ? `${counted(total, "case")}. ${how}${note}` : info.cases ? "No case passes the filters." : "The gallery is empty.";
+  byId("gallery-status").textContent = total ? `${counted(total, "case")}.${note}` : info.cases ? "No case passes the filters." : "The gallery is empty.";
 }
 
 const load = latest(async (signal, asked, more = 0) => {
@@ -70,6 +70,7 @@ const asked = () => ({ ...sorting(), name: state.name, shelf: state.shelf });
 const draw = whenChanged((own) => load(own));
 
 export function showGrid() {
+  byId("intro").hidden = state.shelf !== undefined;
   byId("gallery-title").textContent = state.shelf === undefined ? "Gallery" : shelfName(state.shelf);
   byId("name").hidden = info.hides_names;
   if (byId("name").value.trim() !== (state.name ?? "")) byId("name").value = state.name ?? "";
@@ -77,4 +78,4 @@ export function showGrid() {
 }
 
 byId("more-cases").onclick = () => load(asked(), ON_A_PAGE);
-byId("name").oninput = debounced(() => state.view === "gallery" && go({ name: byId("name").value.trim() || null }, { replace: Boolean(state.name) }), 250);
+byId("name").oninput = afterPause(() => state.view === "gallery" && go({ name: byId("name").value.trim() || null }, { replace: Boolean(state.name) }), 250);

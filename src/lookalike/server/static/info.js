@@ -1,7 +1,7 @@
 // What is known of the gallery, and how its classes are named and coloured.
 
 import { getJson } from "./api.js";
-import { element } from "./dom.js";
+import { element, plain } from "./dom.js";
 
 // Okabe and Ito's colours come first, since readers with a colour deficiency can tell them apart.
 export const COLOURS = [
@@ -20,6 +20,7 @@ let classNames = new Map(), changed = () => {};
 
 export const watchInfo = (show) => { changed = show; };
 export const hasFindings = () => info.label_kind === "findings";
+export const hasGroups = () => "group" in info.filters;
 export const hasNumbers = () => info.label_kind === "numbers";
 
 export async function refreshInfo() {
@@ -37,9 +38,11 @@ export function partsOf(label) {
   return present.length ? present : ["No known finding"];
 }
 
-const nameOf = (part) => classNames.get(part) ?? (/^-?[\d.]+$/.test(part) ? `${NOUNS[info.label_kind]} ${part}` : part);
+const nameOf = (part) => classNames.get(part) ?? (/^-?[\d.]+$/.test(part) ? `${NOUNS[info.label_kind]} ${plain(part)}` : part);
 export const className = (label) => partsOf(label).map(nameOf).join(", ") || "No label";
-export const valueName = (column, value) => (column === "label" ? className(value) : value || "(blank)");
+/** The server's notes list classes by their labels after a colon. Give those classes their full names. */
+export const withClassNames = (note) => note.replace(/(?<=: .*)(?<=: |, | and )[^,:]+?(?=,| and |\.(?: |$))/g, (label) => classNames.get(label) ?? label);
+export const valueName = (column, value) => (column === "label" ? className(value) : plain(value) || "(blank)");
 
 /** A class's colour, or null if there are more classes than colours. */
 export function classColour(name) {

@@ -64,7 +64,7 @@ export function isInside(outline, x, y) {
 const listMore = latest(async (signal) => {
   const ids = within.slice(listed, listed + ON_A_PAGE);
   const shelves = ids.length ? (await getJson("cases", { ids, limit: ON_A_PAGE }, { signal })).shelves : [];
-  const cards = shelves.flatMap(({ cases }) => cases).map((one) => card(one));
+  const cards = shelves.flatMap(({ cases }) => cases).map((one) => card(one, { open: "look" }));
   list.append(...cards);
   if (document.activeElement === more) cards[0]?.firstChild.focus();
   listed += ids.length;
@@ -75,7 +75,7 @@ const listMore = latest(async (signal) => {
 export function showLassoed(ids) {
   [within, listed] = [ids ?? [], 0];
   byId("lassoed").hidden = !ids;
-  byId("lassoed-title").textContent = `${counted(within.length, "case")} in the lasso`;
+  byId("lassoed-title").textContent = `${counted(within.length, "case")} in the drawn area`;
   list.replaceChildren();
   listMore();
 }

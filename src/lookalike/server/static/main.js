@@ -1,46 +1,63 @@
 // Starts the page, and shows the view that its address names.
 
-import { link, state, toView, watchAddress } from "./address.js";
+import { CLOSED, link, state, toView, watchAddress } from "./address.js";
 import { showComparison } from "./compare.js";
 import { byId, whenChanged } from "./dom.js";
 import { showFilters } from "./filters.js";
 import { showGrid } from "./grid.js";
-import { info, refreshInfo, watchInfo } from "./info.js";
+import { refreshInfo, watchInfo } from "./info.js";
+import "./keep.js";
 import { showMap } from "./map.js";
 import { reported } from "./notices.js";
 import { watchProgress } from "./progress.js";
+import { showReading } from "./reading.js";
 import { showReview } from "./review.js";
-import { showSearch } from "./search.js";
+import { showSearch, shownSearch, watchSearch } from "./search.js";
 import { showTray } from "./selection.js";
 import { showSorting } from "./sorting.js";
 import { watchUploads } from "./uploads.js";
 
 const VIEWS = new Map([["gallery", ["Gallery", showGrid]], ["map", ["Map", showMap]], ["label", ["Label", showReview]], ["search", ["Search", showSearch]]]);
 const tabs = new Map();
-const isOffered = (view) => VIEWS.has(view) && (view !== "label" || info.can_edit);
+/** The state of the latest search, to which the tab "Search" returns. */
+let lastSearch = null;
 
 const switchTo = whenChanged((view) => {
-  showComparison(null);
   for (const name of VIEWS.keys()) byId(`${name}-view`).hidden = name !== view;
   for (const [name, tab] of tabs) tab.ariaCurrent = name === view ? "page" : null;
   // The title enters the browser's history, so it names no case.
   document.title = `${VIEWS.get(view)[0]} · lookalike`;
 });
 
+function showViewers() {
+  showComparison(shownSearch());
+  showReading(shownSearch());
+}
+
 function show() {
-  const view = isOffered(state.view) ? state.view : "gallery", section = byId(`${view}-view`);
+  const view = VIEWS.has(state.view) ? state.view : "gallery", section = byId(`${view}-view`);
+  if (view === "search") lastSearch = state;
+  tabs.get("search").hidden = !lastSearch;
   switchTo(view);
   showFilters(section.querySelector(".filter-slot"));
   showSorting();
   showTray();
-  return { heading: section.querySelector("h2"), drawn: VIEWS.get(view)[1]() };
+  const drawn = VIEWS.get(view)[1]();
+  showViewers();
+  return { heading: [...section.querySelectorAll("h2")].find((one) => one.checkVisibility()), drawn };
+}
+
+function changesFor(view) {
+  if (view !== "search") return toView(view);
+  return { ...Object.fromEntries(Object.keys(state).map((key) => [key, null])), ...lastSearch, ...CLOSED };
 }
 
 await reported(async () => {
   const filled = reported(watchProgress)();
   await refreshInfo();
-  for (const view of ["gallery", "map", "label"].filter(isOffered)) tabs.set(view, link(() => toView(view), { key: `tab ${view}` }, VIEWS.get(view)[0]));
+  for (const [view, [title]] of VIEWS) tabs.set(view, link(() => changesFor(view), { key: `tab ${view}` }, title));
   document.querySelector("nav").append(...tabs.values());
+  watchSearch(showViewers);
   watchAddress(show);
   watchInfo(show);
   watchUploads();

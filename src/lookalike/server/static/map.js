@@ -8,13 +8,13 @@ import { ARROWS, button, byId, counted, element, place, redraw, whenChanged } fr
 import { drawDots } from "./dots.js";
 import { COLOURS, NO_COLOUR, classColour, dot, hasFindings, revision } from "./info.js";
 import { drawLasso, isDrawingLasso, isInside, showLassoed, watchLasso } from "./lasso.js";
-import { select } from "./selection.js";
+import { deselect, select } from "./selection.js";
 import { shelfName, sorting } from "./sorting.js";
 import { chooseThumbnails, clearThumbnails, drawThumbnails, thumbnailAt } from "./thumbnails.js";
 
 const REACH = 14, NOTHING = { ids: [], x: [], y: [], shelf: [], shelves: [] };
 const canvas = byId("map"), camera = new Camera(canvas, { draw, settled, tap, margin: 30 });
-let points = NOTHING, colours = [NO_COLOUR], isLit = null, pointed = null, layouts = 0;
+let points = NOTHING, colours = [NO_COLOUR], isLit = null, pointed = null, layouts = 0, lassoed = [];
 
 const placeOf = (point) => [points.x[point], points.y[point]];
 const hasThumbnails = () => byId("thumbnails").ariaPressed === "true";
@@ -57,20 +57,23 @@ const describe = latest(async (signal, id) => {
   const facts = id && await (await request(`cases/${id}`, {}, { signal })).json();
   signal.throwIfAborted();
   byId("map-pointed").replaceChildren(...(facts ? [card(facts)] : []));
-});
+}, { isUrgent: false });
 
 function pointAt(point) {
   if (point === pointed) return;
   pointed = point;
+  // The card lies in a lower corner, on the side away from its case.
+  if (point !== null) byId("map-pointed").classList.toggle("right", camera.toScreen(placeOf(point))[0] < camera.size[0] / 2);
   describe(points.ids[point]);
   camera.redraw();
 }
 
 /** A touch screen has no hovering, so the first tap on a case only shows it. */
-function tap(pixel, event) {
+function tap(pixel, isTouch) {
   const point = pointUnder(pixel);
-  if (point !== null && (event.pointerType !== "touch" || point === pointed)) searchBy(point);
+  if (point !== null && (!isTouch || point === pointed)) searchBy(point);
   else pointAt(point);
+  byId("map-pointed").classList.toggle("tapped", isTouch);
 }
 
 function coloursOf(shelves) {
@@ -87,7 +90,7 @@ const load = latest(async (signal, asked) => {
     found = await getJson("layout", asked, { signal });
     const sample = found.ids.length < found.total ? `A sample of ${found.ids.length.toLocaleString("en")} of ` : "";
     const several = asked.by === "label" && hasFindings() ? " One with several findings counts under its rarest." : "";
-    byId("map-status").textContent = found.total ? `${sample}${counted(found.total, "case")}. Choose one to see its neighbours.${several}` : "No case passes the filters.";
+    byId("map-status").textContent = found.total ? `${sample}${counted(found.total, "case")}. Each dot is one case. Click it to find similar cases.${several}` : "No case passes the filters.";
   } finally {
     if (!signal.aborted) {
       if (found === NOTHING) byId("map-status").textContent = "";
@@ -98,27 +101,35 @@ const load = latest(async (signal, asked) => {
       light(state.shelf, state.lasso, ++layouts);
     }
   }
-});
+}, { isUrgent: false });
+
+function chooseInLegend(key) {
+  go({ shelf: key === state.shelf ? null : key });
+  if (state.lasso) select(lassoed);
+}
 
 function drawLegend(shelves) {
   const entry = ({ key, total }, index) => element("li", {}, element(
     "button",
-    { type: "button", key: `legend ${key}`, ariaPressed: String(key === state.shelf), onclick: () => go({ shelf: key === state.shelf ? null : key }) },
+    { type: "button", key: `legend ${key}`, ariaPressed: String(key === state.shelf), onclick: () => chooseInLegend(key) },
     dot(colours[index + 1]), shelfName(key), element("small", {}, total.toLocaleString("en")),
   ));
   redraw(byId("legend"), shelves.length > 1 || state.shelf !== undefined ? shelves.map(entry) : []);
 }
 
-// Select cases only when the lasso changes. Otherwise the same cases would be selected again after every edit.
-const selectLassoed = whenChanged((lasso) => lasso && select(points.ids.filter((_, point) => isLit[point])));
+// Only a new lasso, or a choice in the legend, selects cases. Anything else would tick again what the user has unticked.
+const selectLassoed = whenChanged((lasso) => lasso && select(lassoed));
 
 /** Highlight the cases that are chosen by the legend and by the lasso. */
 const light = whenChanged((key, lasso) => {
   const shelf = points.shelves.findIndex((one) => one.key === key), outline = numbersIn(lasso);
   const passes = (point) => (shelf < 0 || points.shelf[point] === shelf) && (!outline || isInside(outline, ...placeOf(point)));
   isLit = shelf >= 0 || outline ? Uint8Array.from(points.ids, (_, point) => passes(point)) : null;
-  showLassoed(outline && points.ids.filter((_, point) => isLit[point]));
-  if (layouts) selectLassoed(lasso, key, sorting());
+  const before = lassoed, within = new Set(lassoed = outline ? points.ids.filter((_, point) => isLit[point]) : []);
+  showLassoed(outline && lassoed);
+  // A case that a filter has hidden must not be labelled unseen.
+  deselect(before.filter((id) => !within.has(id)));
+  if (points.ids.length) selectLassoed(lasso);
   drawLegend(points.shelves);
   camera.moveTo(camera.centre);
 });
@@ -142,6 +153,7 @@ byId("thumbnails").onclick = () => {
 canvas.onpointermove = (event) => {
   if (event.pointerType !== "touch" && !camera.isDragging && !isDrawingLasso()) pointAt(pointUnder(place(event, canvas)));
 };
+canvas.onpointerleave = (event) => event.pointerType === "touch" || pointAt(null);
 canvas.onkeydown = (event) => {
   if (event.key === "Enter" && pointed !== null) searchBy(pointed);
   if (event.key === "Escape") pointAt(null);

@@ -15,10 +15,11 @@ export function showError(text) {
   if (text) show("done", null);
 }
 
-export function showDone(text, undo = null) {
+/** Confirm an action. The notice may have a button, such as Undo, with its `action` and its handler. */
+export function showDone(text, action = null, onclick = null) {
   showError(null);
   show("done", text);
-  Object.assign(byId("done").querySelector(".undo"), { hidden: !undo, onclick: undo });
+  Object.assign(byId("done").querySelector(".undo"), { hidden: !action, textContent: action, onclick });
   clearTimeout(timer);
   timer = setTimeout(() => byId("done").contains(document.activeElement) || show("done", null), MILLISECONDS_SHOWN);
 }

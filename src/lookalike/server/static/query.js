@@ -1,21 +1,23 @@
 // The query, which is an upload or a case of the gallery: its picture, its facts, and the requests that it goes with.
 
-import { go, state } from "./address.js";
+import { CLOSED, go, state } from "./address.js";
 import { getBlob, getJson, latest } from "./api.js";
 import { showBox } from "./box.js";
-import { columnsOf, nameOf } from "./cards.js";
-import { byId, counted, element, redraw, whenChanged } from "./dom.js";
+import { factsInWords, nameOf } from "./cards.js";
+import { byId, element, redraw, whenChanged } from "./dom.js";
 import { classDots, className, info, labels, revision } from "./info.js";
 import { labelForm } from "./labelling.js";
 import { uploads } from "./uploads.js";
 
+/** The value of `look` in the address that opens the query in the viewer. */
+export const QUERY = "query";
 const picture = byId("query").querySelector("img");
 let facts = null;
 
-/** The current query, as an object with either a `file` or an `id`, or null if there is no query. */
+/** The current query, as an object with a unique `key` and either a `file` or an `id`, or null if there is none. */
 export function currentQuery() {
   const file = uploads.get(state.upload);
-  return file ? { file, name: file.name } : state.case ? { id: state.case } : null;
+  return file ? { key: state.upload, file, name: file.name } : state.case ? { key: state.case, id: state.case } : null;
 }
 
 export const caseRoute = (id, end = "") => `cases/${encodeURIComponent(id)}${end}`;
@@ -30,9 +32,14 @@ export function asking(query, action, options = {}) {
 }
 
 const loadPicture = latest(async (signal, mask) => {
-  const blob = await getBlob(...asking(currentQuery(), "image", { signal })({ mask }));
-  URL.revokeObjectURL(picture.src);
-  Object.assign(picture, { src: URL.createObjectURL(blob), hidden: false });
+  try {
+    const blob = await getBlob(...asking(currentQuery(), "image", { signal })({ mask }));
+    URL.revokeObjectURL(picture.src);
+    Object.assign(picture, { src: URL.createObjectURL(blob), hidden: false });
+  } catch (error) {
+    if (!signal.aborted) drawPicture.forget(); // The next search tries again.
+    throw error;
+  }
 });
 
 const loadFacts = latest(async (signal, id) => {
@@ -40,20 +47,22 @@ const loadFacts = latest(async (signal, id) => {
   byId("query-title").textContent = nameOf(facts);
   byId("query-facts").replaceChildren(
     element("p", {}, ...classDots(facts.label), facts.label ? `Labelled ${className(facts.label)}` : "No label"),
-    element("p", { className: "hint" }, [facts.group && `group: ${facts.group}`, ...columnsOf(facts)].filter(Boolean).join(" · ")),
+    element("p", { className: "hint" }, factsInWords(facts)),
   );
-  redraw(byId("query-label"), [labels && labelForm("query", () => [id])]);
+  redraw(byId("query-label"), [labels && labelForm(`query ${id}`, () => [id], { isLabelShown: true })]);
   showBox(!facts.has_many_images);
 });
 
 const clear = whenChanged(() => {
   const query = currentQuery();
   [facts, picture.hidden] = [null, true];
+  URL.revokeObjectURL(picture.src);
+  picture.removeAttribute("src");
   loadPicture.abort();
   loadFacts.abort();
   byId("query-title").textContent = query ? query.name ?? "Query" : "No image";
-  const size = query?.file && `Your image, of ${counted(Math.ceil(query.file.size / 1000), "kilobyte")}. The server does not keep it.`;
-  byId("query-facts").replaceChildren(element("p", { className: "hint" }, query ? size : "An uploaded image is not kept. Choose it again, or choose a case in the gallery."));
+  const origin = query?.file && "Your upload. The server does not keep it.";
+  byId("query-facts").replaceChildren(element("p", { className: "hint" }, query ? origin : "An uploaded image is not kept. Choose it again, or choose a case in the gallery."));
   byId("query-label").replaceChildren();
 });
 const drawPicture = whenChanged((mask) => loadPicture(mask));
@@ -71,4 +80,5 @@ export function showQuery() {
   else drawPicture.forget();
 }
 
+byId("enlarge-query").onclick = () => go({ ...CLOSED, look: QUERY });
 byId("masks").onchange = ({ target }) => go({ masks: target.checked ? 1 : null }, { replace: true });

@@ -1,10 +1,11 @@
 // The controls that steer a search: subspaces, concepts, marked results, and what to rank by.
 
+import { afterPause } from "./actions.js";
 import { go, numbersIn, state } from "./address.js";
 import { previewOf } from "./cards.js";
-import { concepts, withConcepts } from "./concepts.js";
-import { button, byId, capitalised, counted, debounced, element, isNarrow, redraw, whenChanged } from "./dom.js";
-import { className, hasFindings, info } from "./info.js";
+import { concepts, keptConcepts, withConcepts } from "./concepts.js";
+import { button, byId, capitalised, counted, element, isNarrow, redraw, whenChanged } from "./dom.js";
+import { className, hasFindings, hasGroups, info } from "./info.js";
 import { reported, showError } from "./notices.js";
 
 const MOST_CASES = 200, EXAMPLES_SHOWN = 6;
@@ -44,9 +45,9 @@ export function toggleMark(kind, id) {
 
 /** Search only once the slider has come to rest, so that holding an arrow key makes a single search. */
 function watchSlider(input, output, inWords, changes) {
-  const settle = debounced((own) => state.view === "search" && go(changes(own)), 250);
+  const settle = afterPause((own, query) => state.view === "search" && query === (state.case ?? state.upload) && go(changes(own)), 250);
   input.oninput = () => { input.ariaValueText = output.textContent = inWords(input.value); };
-  input.onchange = () => settle(input.value);
+  input.onchange = () => settle(input.value, state.case ?? state.upload);
   input.oninput();
 }
 
@@ -60,7 +61,7 @@ function slider(name, properties, inWords, changes, extra = null) {
 const drawAppearance = whenChanged((chosen) => {
   const row = byId("appearance-row"), usual = Math.round(100 * info.subspaces.at(-1).weight);
   row.hidden = !hasAppearance();
-  row.querySelector("span").textContent = trained().length > 1 ? "Subspaces" : capitalised(info.subspaces[0].name);
+  row.querySelector("span").textContent = trained().length > 1 ? "Diagnosis" : capitalised(info.subspaces[0].name);
   byId("appearance").value = chosen ? 100 * chosen : usual;
   watchSlider(byId("appearance"), row.querySelector("output"), (value) => `${100 - value} : ${value}`, (value) => ({ appearance: Number(value) === usual ? null : value / 100 }));
 });
@@ -72,16 +73,21 @@ const drawWeights = whenChanged((chosen) => {
   redraw(byId("weights"), sliders.length > 1 ? sliders : []);
 });
 
+function removeConcept(name) {
+  go(keptConcepts(concepts().filter((one) => one.name !== name)));
+  drawConcepts(concepts()); // A concept that was off is not in the address, which then stays the same.
+}
+
 const drawConcepts = whenChanged((all) => redraw(byId("concepts"), all.map(({ name, examples, strength }) => {
-  const changes = (value) => withConcepts(concepts().map((one) => (one.name === name ? { ...one, strength: value / 100 } : one)));
-  const remove = button("×", { key: `remove ${name}`, ariaLabel: `Remove the concept ${name}`, onclick: () => go(withConcepts(concepts().filter((one) => one.name !== name))) });
+  const changes = (value) => keptConcepts(concepts().map((one) => (one.name === name ? { ...one, strength: value / 100 } : one)));
+  const remove = button("×", { key: `remove ${name}`, ariaLabel: `Remove the slider ${name}`, onclick: () => removeConcept(name) });
   const made = slider(`“${name}”`, { min: -100, value: 100 * strength }, signed, changes, remove);
   made.append(element("div", { className: "examples" }, ...examples.slice(0, EXAMPLES_SHOWN).map((id) => element("img", { src: previewOf(id), alt: "" }))));
   return made;
 }), byId("refine").firstElementChild));
 
 const drawMarks = whenChanged(() => redraw(byId("marks"), Object.entries(MARKS).filter(([kind]) => state[kind].length).flatMap(([kind, words]) => [
-  element("small", {}, `${words} these. Choose one to unmark it.`),
+  element("small", {}, `${words} these (click one to take it back):`),
   element("div", { className: "examples" }, ...state[kind].map((id, index) => button(
     element("img", { src: previewOf(id), alt: `Unmark “${words.toLowerCase()}” ${index + 1}` }),
     { key: `unmark ${id}`, onclick: () => toggleMark(kind, id) },
@@ -89,9 +95,11 @@ const drawMarks = whenChanged(() => redraw(byId("marks"), Object.entries(MARKS).
 ]), byId("refine").firstElementChild));
 
 const drawFindings = whenChanged((findings) => {
-  byId("finding").replaceChildren(element("option", { value: "" }, "whole image"), ...findings.map((value) => element("option", { value }, className(value))));
+  byId("finding").replaceChildren(element("option", { value: "" }, "the whole image"), ...findings.map((value) => element("option", { value }, className(value))));
   byId("finding-row").hidden = !findings.length;
 });
+
+const drawFields = whenChanged((count, group) => { [byId("count").value, byId("exclude-group").value] = [count ?? 10, group ?? ""]; });
 
 export function showRefine() {
   drawAppearance(state.appearance);
@@ -101,12 +109,13 @@ export function showRefine() {
   drawFindings(hasFindings() ? info.classes : []);
   byId("concept-help").hidden = concepts().length > 0;
   byId("finding").value = state.finding ?? "";
-  byId("count").value = state.k ?? 10;
+  drawFields(state.k, state.exclude_group);
   byId("one-per-group").checked = Boolean(state.one_per_group);
   byId("own-group").checked = Boolean(state.own_group);
-  byId("own-group-row").hidden = !("group" in info.filters && state.case);
-  byId("exclude-row").hidden = !("group" in info.filters) || Boolean(state.case);
-  byId("exclude-group").value = state.exclude_group ?? "";
+  byId("own-group-row").hidden = !(hasGroups() && state.case);
+  byId("one-per-group").parentNode.hidden = !hasGroups();
+  for (const noun of document.querySelectorAll(".group-noun")) noun.textContent = info.group_noun;
+  byId("exclude-row").hidden = !hasGroups() || Boolean(state.case);
 }
 
 byId("refine").open = !isNarrow();

@@ -1,7 +1,7 @@
 // The ticked cases, and the tray that labels them or makes a concept of them.
 
 import { go, state } from "./address.js";
-import { concepts, withConcepts } from "./concepts.js";
+import { concepts, keptConcepts } from "./concepts.js";
 import { byId, counted, element, redraw, whenChanged } from "./dom.js";
 import { labels } from "./info.js";
 import { labelForm } from "./labelling.js";
@@ -19,24 +19,29 @@ export function select(ids) {
   byId("tray").querySelector("b").textContent = `${counted(selected.size, "case")} selected`;
 }
 
-export function tick(id, name) {
-  const onchange = ({ target }) => select(target.checked ? [...selected, id] : [...selected].filter((one) => one !== id));
-  const box = element("input", { type: "checkbox", value: id, checked: selected.has(id), key: `tick ${id}`, ariaLabel: `Select ${name}`, onchange });
-  return element("label", { className: "tick" }, box);
+export function deselect(ids) {
+  for (const id of ids) selected.delete(id);
+  select(selected);
 }
 
-const drawForm = whenChanged((choices) => redraw(byId("tray-label"), [choices && labelForm("tray", () => [...selected], () => select([]))]));
+export function tick(id, name) {
+  const onchange = ({ target }) => (target.checked ? select([...selected, id]) : deselect([id]));
+  const box = element("input", { type: "checkbox", value: id, checked: selected.has(id), key: `tick ${id}`, ariaLabel: `Select ${name}`, onchange });
+  return element("label", { className: "tick", title: "Select this case" }, box);
+}
+
+const drawForm = whenChanged((choices) => redraw(byId("tray-label"), [choices && labelForm("tray", () => [...selected], { done: deselect })]));
 export const showTray = () => drawForm(labels?.choices);
 
 byId("clear-selection").onclick = () => select([]);
 byId("new-concept").onsubmit = reported((event) => {
   event.preventDefault();
   const name = event.target.querySelector("input").value.trim();
-  if (!name || name === "marks") throw new Error("Give the concept a name, such as hair.");
-  if (selected.size > MOST_EXAMPLES) throw new Error(`A concept takes up to ${MOST_EXAMPLES} examples. A few clear ones are enough.`);
-  if (concepts().some((one) => one.name === name)) throw new Error(`There is a concept “${name}” already. Choose another name.`);
-  go(withConcepts([...concepts(), { name, examples: [...selected], strength: state.view === "search" ? 0.5 : 0 }]));
+  if (!name || name === "marks") throw new Error("Say what these cases have in common, such as hair.");
+  if (selected.size > MOST_EXAMPLES) throw new Error(`A slider takes up to ${MOST_EXAMPLES} examples. A few clear ones are enough.`);
+  if (concepts().some((one) => one.name === name)) throw new Error(`There is a slider “${name}” already. Choose another name.`);
+  go(keptConcepts([...concepts(), { name, examples: [...selected], strength: state.view === "search" ? 0.5 : 0 }]));
   event.target.reset();
   select([]);
-  showDone(`“${name}” is now a slider under Refine, in every search. It is kept in the page’s address.`);
+  showDone(`“${name}” is now a slider under “Adjust the search”, in every search of this browser tab.`);
 });

@@ -10,7 +10,7 @@ const chosen = () => state.by ?? ("label" in info.filters ? "column:label" : "no
 
 export function sorting() {
   const [, kind, value] = chosen().match(/^(\w*):?(.*)$/s);
-  return { by: kind === "column" ? value : null, clusters: kind === "clusters" ? value : null, where: state.where };
+  return { by: kind === "column" ? value : null, clusters: kind === "clusters" ? value : null, where: state.where, edited: state.edited };
 }
 
 export function shelfName(key) {
@@ -19,7 +19,7 @@ export function shelfName(key) {
 }
 
 const drawOptions = whenChanged((columns) => {
-  const options = [...columns.map((one) => [`column:${one}`, one]), ...CLUSTERS.map((count) => [`clusters:${count}`, `${count} clusters`]), ["none", "nothing"]];
+  const options = [...columns.map((one) => [`column:${one}`, one]), ...CLUSTERS.map((count) => [`clusters:${count}`, `similarity (${count} clusters)`]), ["none", "nothing"]];
   for (const select of selects) select.replaceChildren(...options.map(([value, text]) => element("option", { value }, text)));
 });
 

@@ -1,26 +1,86 @@
-// A slider that steps through a case's images, below bars that show how much each image adds to the similarity.
+// The controls that step through a case's images: a choice of stack, a slider, and a button that plays them in turn.
+// Bars above the slider show how much each image adds to an explanation.
+//
+// A position is a `stack`, as the server describes it, and an `index` within that stack.
+
+import { capitalised, clamp, counted, element } from "./dom.js";
+
+const IMAGES_A_SECOND = 10;
+
+/** The position of the case's image with this number. */
+export function positionOf({ stacks }, number) {
+  const stack = stacks.findLast(({ first, plane }) => !plane && first <= number) ?? null;
+  return { stack, index: stack ? clamp(number - stack.first, 0, stack.count - 1) : 0 };
+}
+
+/** The number of the case's image at a position, or null for a cut across the slices, which is no image of the case. */
+export const numberAt = ({ stack, index }) => (stack?.plane ? null : (stack?.first ?? 0) + index);
+
+/** A position's name, such as "Axial slice 12 of 28". */
+export function positionInWords({ images, titles }, position) {
+  const { stack, index } = position, title = titles?.[numberAt(position)];
+  if (images < 2) return "";
+  return capitalised(stack.noun === "frame" && title?.endsWith(" s") ? `${title} (${index + 1} of ${stack.count})` : `${stack.name} ${stack.noun} ${index + 1} of ${stack.count}`.trim());
+}
+
+const stackName = ({ name, noun, count }) => capitalised(noun === "section" ? `${name}, as the model sees it` : name || counted(count, noun));
 
 export class Steps {
+  isPlaying = false;
+
+  /** `chosen` gets the position that the user chose, and resolves to whether its image has arrived. */
   constructor(row, chosen) {
-    [this.row, this.slider, this.bars] = [row, row.querySelector("input"), row.querySelector("canvas")];
-    this.slider.oninput = () => chosen(this.slider.valueAsNumber);
-    row.querySelector("button").onclick = () => chosen(this.matched);
+    [this.row, this.chosen] = [row, chosen];
+    [this.select, this.slider, this.bars, this.play, this.toBest] = ["select", "input", "canvas", ".play", ".best"].map((selector) => row.querySelector(selector));
+    this.slider.oninput = () => chosen({ stack: this.position.stack, index: this.slider.valueAsNumber });
+    this.select.onchange = () => {
+      const stack = this.display.stacks[this.select.selectedIndex];
+      chosen({ stack, index: this.indices.get(stack) ?? stack.count >> 1 });
+    };
+    this.toBest.onclick = () => chosen(positionOf(this.display, this.best));
+    this.play.onclick = () => (this.isPlaying ? this.stop() : this.#playOn());
   }
 
-  /** `titles` names each image, if the case has several sequences or planes, or is a video. */
-  show({ number, matched, count, noun, titles, shares = [] }) {
-    this.matched = matched;
-    this.row.hidden = count < 2;
-    const stackOf = (title) => title.replace(/\d+$/, ""), title = titles?.[number];
-    const inStack = titles?.filter((other) => stackOf(other) === stackOf(title)).length;
-    const words = title ? `${title[0].toUpperCase()}${title.slice(1)}${stackOf(title) === title ? "" : ` of ${inStack}`}` : `${noun} ${number + 1} of ${count}`;
-    Object.assign(this.slider, { max: count - 1, ariaLabel: noun, ariaValueText: words }).value = number;
-    this.row.querySelector("output").textContent = words;
-    const [width, height] = [600, 40], pen = Object.assign(this.bars, { width, height }).getContext("2d");
-    const most = shares.reduce((a, b) => Math.max(a, b), 1e-9), wide = Math.min(14, Math.max(1, 0.8 * width / count));
-    shares.forEach((share, index) => {
-      pen.fillStyle = index === number ? "#ffffff" : index === matched ? "#ffe100" : "#62768c";
-      pen.fillRect((width - wide) * index / (count - 1), height, wide, -Math.max(2, height * share / most));
+  /** Offer the images of another case, or none. */
+  offer(display) {
+    this.stop();
+    [this.display, this.indices, this.row.hidden] = [display, new Map(), !(display?.images > 1)];
+    this.select.replaceChildren(...(display?.stacks ?? []).map((stack) => element("option", {}, stackName(stack))));
+    this.select.parentNode.hidden = this.select.length < 2;
+    this.play.hidden = Boolean(display?.slide);
+  }
+
+  /** `shares` has each image's contribution to an explanation, and `best` is the number of the image that adds most. */
+  show(position, shares, best) {
+    [this.position, this.best, this.toBest.hidden] = [position, best, best === null];
+    if (this.row.hidden) return;
+    const { stack, index } = position, noun = capitalised(stack.noun);
+    this.indices.set(stack, index);
+    this.select.selectedIndex = this.display.stacks.indexOf(stack);
+    this.row.querySelector(".noun").textContent = noun;
+    this.toBest.textContent = `Go to the key ${positionOf(this.display, best ?? 0).stack.noun}`;
+    Object.assign(this.slider, { max: stack.count - 1, ariaLabel: noun, ariaValueText: positionInWords(this.display, position) }).value = index;
+    const own = (!stack.plane && shares?.slice(stack.first, stack.first + stack.count)) || [];
+    const [width, height] = [600, 40], pen = Object.assign(this.bars, { width, height, hidden: best === null }).getContext("2d");
+    const most = own.reduce((a, b) => Math.max(a, b), 1e-9), wide = clamp(0.8 * width / stack.count, 1, 14);
+    own.forEach((share, at) => {
+      pen.fillStyle = at === index ? "#ffffff" : stack.first + at === best ? "#ffe100" : "#62768c";
+      pen.fillRect((width - wide) * at / (stack.count - 1), height, wide, -Math.max(2, height * share / most));
     });
+  }
+
+  stop() {
+    [this.isPlaying, this.play.textContent] = [false, "Play"];
+  }
+
+  async #playOn() {
+    const run = (this.isPlaying = {});
+    this.play.textContent = "Pause";
+    while (this.isPlaying === run) {
+      const { stack, index } = this.position, pause = new Promise((resolve) => setTimeout(resolve, 1000 / (this.display.frame_rate ?? IMAGES_A_SECOND)));
+      if (!(await this.chosen({ stack, index: (index + 1) % stack.count })) && this.isPlaying === run) this.stop();
+      await pause;
+    }
+    if (this.display && !this.isPlaying) this.chosen(this.position);
   }
 }

@@ -4,6 +4,15 @@ import { capitalised, element } from "./dom.js";
 
 const USUAL = "as the model sees it", OWN = "your own";
 
+const rounded = ({ low, high }, value) => (high - low > 200 ? Math.round(value) : Number(value.toPrecision(3)));
+
+/** Describe the window `value` of an image with these `tones`, or by default the window that the model sees. */
+export function windowInWords(tones, value = null, name = USUAL) {
+  const [centre, width] = tones ? (value ?? [tones.centre, tones.width]).map((own) => rounded(tones, own)) : [];
+  if (tones?.may_vary && !value) return `Window: each image’s own (${name}). The middle one has centre ${centre}, width ${width}.`;
+  return tones ? `Window: centre ${centre}, width ${width} (${name}).` : "";
+}
+
 export class Windowing {
   /** The chosen window as centre and width, or null for the image's default window. */
   value = null;
@@ -41,11 +50,11 @@ export class Windowing {
     // The width's slider is logarithmic, since 80 and 2,000 are both common.
     Object.assign(this.sliders[0], { min: low, max: high, step: (high - low) / 800 }).value = centre;
     Object.assign(this.sliders[1], { min: Math.log((high - low) / 400), max: Math.log(2 * (high - low)), step: 0.05 }).value = Math.log(width);
-    [centre, width].forEach((own, which) => { this.sliders[which].ariaValueText = this.sliders[which].nextElementSibling.textContent = this.#rounded(own); });
+    [centre, width].forEach((own, which) => { this.sliders[which].ariaValueText = this.sliders[which].nextElementSibling.textContent = rounded(this.tones, own); });
   }
 
-  #rounded(value) {
-    return this.tones.high - this.tones.low > 200 ? Math.round(value) : Number(value.toPrecision(3));
+  inWords() {
+    return windowInWords(this.tones, this.value, this.select.value);
   }
 
   #shown() {
@@ -53,6 +62,6 @@ export class Windowing {
   }
 
   #fromSliders() {
-    return [Number(this.sliders[0].value), Math.exp(this.sliders[1].value)].map((value) => this.#rounded(value));
+    return [Number(this.sliders[0].value), Math.exp(this.sliders[1].value)].map((value) => rounded(this.tones, value));
   }
 }
