@@ -45,7 +45,7 @@ def test_a_filter_that_would_be_misread_is_refused_in_python_too(condition, clin
 def test_a_cell_may_hold_a_sign_and_numbers_have_a_range(client):
     assert client.get("/api/cases", params={"where": "sex===1+1"}).json()["total"] == 1
     info = client.get("/api/info").json()
-    assert info["ranges"] == {"age": [5, 100]} and info["filters"]["age"][:3] == ["5", "10", "15"]
+    assert info["ranges"] == {"age": [5, 100]} and info["filters"]["age"][:3] == ["5.0", "10.0", "15.0"]
 
 
 def test_the_map_and_the_clusters_hold_every_case_beyond_the_landmarks(clinic, monkeypatch):

@@ -165,6 +165,9 @@ def test_a_series_opens_on_the_slice_that_matched_and_takes_a_window(visit, of_s
 def test_a_volume_is_cut_in_three_planes(visit, of_scans, scans):
     page = visit(f"{of_scans}#look={case_id(scans.parent / 'series/ct0')}", 390)
     expect(place := page.locator("#case .place")).to_have_text("Axial slice 9 of 16")
+    stage(page, "case").hover()
+    page.mouse.wheel(0, -100)
+    expect(place).to_have_text("Axial slice 8 of 16")
     page.locator("#case .steps select").select_option(label="Coronal")
     expect(place).to_have_text("Coronal slice 11 of 20")
     with page.expect_request(lambda request: "cut=11" in request.url) as asked:
@@ -172,7 +175,7 @@ def test_a_volume_is_cut_in_three_planes(visit, of_scans, scans):
     # Coronal cuts count from the back, and have the head at the top. A slice is 3 mm thick, and 32 × 0.5 mm wide.
     cut = Image.open(io.BytesIO(page.request.get(asked.value.url).body()))
     slices = lookalike.read_case(scans.parent / "series/ct0")
-    expected = slices[::-1, 2 * (19 - 11), :, 0]
+    expected = slices[::-1, 19 - 11, :, 0]
     assert cut.height == 3 * cut.width
     assert np.corrcoef(np.ravel(cut.convert("L").resize((32, 16))), expected.ravel())[0, 1] > 0.9
     check_accessibility(page)

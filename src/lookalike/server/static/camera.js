@@ -19,9 +19,9 @@ export class Camera {
 
   /**
    * `draw` gets a canvas context whose unit is the CSS pixel. With `margin`, the world is stretched to fill the canvas.
-   * `tap` gets a pixel, and whether a finger tapped it.
+   * `tap` gets a pixel, and whether a finger tapped it. `wheelZooms` says whether a turn of the wheel is meant to zoom.
    */
-  constructor(canvas, { draw, settled = () => {}, tap = () => {}, margin = 0 }) {
+  constructor(canvas, { draw, settled = () => {}, tap = () => {}, wheelZooms = () => true, margin = 0 }) {
     Object.assign(this, { canvas, draw, margin, settled: debounced(settled, MILLISECONDS_TO_SETTLE) });
     canvas.after(element(
       "div",
@@ -33,7 +33,7 @@ export class Camera {
     this.#gestures
       .extent(() => [[margin, margin], this.size.map((pixels) => pixels - margin)])
       .clickDistance(TAP_REACH)
-      .filter((event) => this.#takes(event))
+      .filter((event) => (event.type === "wheel" ? wheelZooms(event) : this.#takes(event)))
       .on("zoom", (event) => this.#follow(event))
       .on("end", () => { this.isDragging = false; });
     select(canvas).call(this.#gestures).on("dblclick.zoom", null);
@@ -130,9 +130,9 @@ export class Camera {
     this.draw(pen, ratio);
   }
 
-  /** The wheel and a pinch always zoom. One finger pans only when zoomed in, and otherwise scrolls the page. */
+  /** A pinch always zooms. One finger pans only when zoomed in, and otherwise scrolls the page. */
   #takes(event) {
-    if (event.type === "wheel" || event.touches?.length > 1) return true;
+    if (event.touches?.length > 1) return true;
     return !this.#isLocked && !event.button && !(event.touches && this.zoom === 1);
   }
 

@@ -4,13 +4,12 @@ import { changing } from "./actions.js";
 import { go, state } from "./address.js";
 import { getJson } from "./api.js";
 import { button, byId, element, redraw, whenChanged } from "./dom.js";
-import { info, labels, valueName } from "./info.js";
+import { columnName, info, labels, valueName } from "./info.js";
 import { reported, showError } from "./notices.js";
 
 const bar = byId("filters");
 // How each sign is shown. The field for typed filters takes these spellings too.
 const SIGNS = { "!=": "≠", "<=": "≤", ">=": "≥", "!~": "lacks", "~": "contains" };
-const nameOf = (column) => (column === "group" ? info.group_noun : column);
 const valuesAfter = (start) => state.where.filter((one) => one.startsWith(start)).map((one) => one.slice(start.length));
 const without = (conditions) => state.where.filter((one) => !conditions.includes(one));
 
@@ -40,7 +39,7 @@ const drawColumns = whenChanged((filters, ranges) => {
     // Nobody picks a patient or a lesion from a list of ids, but slides and videos have names.
     if ((column === "group" && !["slide", "video"].includes(info.group_noun)) || !(values || range)) return null;
     const controls = range ? [boundOf(column, "From", ">=", range[0]), boundOf(column, "To", "<=", range[1])] : values.toSorted((a, b) => !a - !b).map((value) => choiceOf(column, value));
-    return element("details", { name: "column", title: column, open: column === open }, element("summary", { key: `column ${column}` }, nameOf(column)), element("fieldset", { ariaLabel: nameOf(column) }, ...controls));
+    return element("details", { name: "column", title: column, open: column === open }, element("summary", { key: `column ${column}` }, columnName(column)), element("fieldset", { ariaLabel: columnName(column) }, ...controls));
   }));
   const [column, range] = Object.entries(ranges)[0] ?? [];
   byId("condition").placeholder = range && column.length < 6 ? `or type: ${column} ≥ ${Number(((range[0] + range[1]) / 2).toPrecision(1))}` : "or type a filter";
@@ -51,7 +50,7 @@ const withClassName = (condition) => condition.replace(/^(label(?:[!<>]=|[<>]))(
 /** Each filter in words, with its conditions. Several `=` on one column are one filter. */
 export function filtersInWords() {
   const equal = Object.keys(info.filters).map((column) => [column, valuesAfter(`${column}=`)]).filter(([, values]) => values.length);
-  const joined = equal.map(([column, values]) => [`${nameOf(column)}: ${values.map((one) => valueName(column, one)).join(" or ")}`, values.map((one) => `${column}=${one}`)]);
+  const joined = equal.map(([column, values]) => [`${columnName(column)}: ${values.map((one) => valueName(column, one)).join(" or ")}`, values.map((one) => `${column}=${one}`)]);
   return [...joined, ...without(joined.flatMap(([, own]) => own)).map((one) => [withClassName(one).replace(/!=|<=|>=|<|>|!?~/, (sign) => ` ${SIGNS[sign] ?? sign} `), [one]])];
 }
 
@@ -62,13 +61,13 @@ export function filtersInWords() {
 function conditionsIn(text) {
   const isSame = (a, b) => a.trim().toLowerCase() === b.trim().toLowerCase();
   const columns = Object.keys(info.filters).sort((a, b) => b.length - a.length);
-  for (const column of columns.filter((one) => isSame(text.slice(0, nameOf(one).length), nameOf(one)))) {
-    const [, shown, value] = text.slice(nameOf(column).length).match(/^\s*(:|[≠≤≥]|[!<>]?=(?![=<>!])|[<>](?![=>])|(?<=\s)(?:contains|lacks)\b)(.*)$/s) ?? [];
+  for (const column of columns.filter((one) => isSame(text.slice(0, columnName(one).length), columnName(one)))) {
+    const [, shown, value] = text.slice(columnName(column).length).match(/^\s*(:|[≠≤≥]|[!<>]?=(?![=<>!])|[<>](?![=>])|(?<=\s)(?:contains|lacks)\b)(.*)$/s) ?? [];
     if (!shown) continue;
     const sign = shown === ":" ? "=" : Object.keys(SIGNS).find((key) => SIGNS[key] === shown) ?? shown, values = info.filters[column] ?? [];
     const meant = (name) => values.find((one) => isSame(one, name)) ?? values.find((one) => isSame(valueName(column, one), name));
     const each = meant(value) === undefined && sign === "=" ? value.split(" or ").map(meant) : [meant(value)];
-    return (each.includes(undefined) || sign.endsWith("~") ? [value.trim()] : each).map((one) => column + sign + one);
+    return (each.includes(undefined) || sign.endsWith("~") || (column !== "label" && !["=", "!="].includes(sign)) ? [value.trim()] : each).map((one) => column + sign + one);
   }
   return [text];
 }

@@ -42,6 +42,7 @@ const nameOf = (part) => classNames.get(part) ?? (/^-?[\d.]+$/.test(part) ? `${N
 export const className = (label) => partsOf(label).map(nameOf).join(", ") || "No label";
 /** The server's notes list classes by their labels after a colon. Give those classes their full names. */
 export const withClassNames = (note) => note.replace(/(?<=: .*)(?<=: |, | and )[^,:]+?(?=,| and |\.(?: |$))/g, (label) => classNames.get(label) ?? label);
+export const columnName = (column) => (column === "group" ? info.group_noun : column);
 export const valueName = (column, value) => (column === "label" ? className(value) : plain(value) || "(blank)");
 
 /** A class's colour, or null if there are more classes than colours. */

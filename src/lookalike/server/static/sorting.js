@@ -2,7 +2,7 @@
 
 import { go, state } from "./address.js";
 import { element, whenChanged } from "./dom.js";
-import { info, valueName } from "./info.js";
+import { columnName, info, valueName } from "./info.js";
 
 const CLUSTERS = [4, 8, 16];
 const selects = document.querySelectorAll("select.sort");
@@ -19,7 +19,7 @@ export function shelfName(key) {
 }
 
 const drawOptions = whenChanged((columns) => {
-  const options = [...columns.map((one) => [`column:${one}`, one]), ...CLUSTERS.map((count) => [`clusters:${count}`, `similarity (${count} clusters)`]), ["none", "nothing"]];
+  const options = [...columns.map((one) => [`column:${one}`, columnName(one)]), ...CLUSTERS.map((count) => [`clusters:${count}`, `similarity (${count} clusters)`]), ["none", "nothing"]];
   for (const select of selects) select.replaceChildren(...options.map(([value, text]) => element("option", { value }, text)));
 });
 

@@ -16,7 +16,7 @@ import { SlideView } from "./slide.js";
 import { Steps, numberAt, positionInWords, positionOf } from "./steps.js";
 import { Windowing } from "./windowing.js";
 
-const SIDE = 2000, MARKED_TILES = 10;
+const SIDE = 2000, MARKED_TILES = 10, WHEEL_PIXELS_A_STEP = 40;
 const CUT = "This plane is computed from the slices at a reduced resolution. Any tilt of the slices is not corrected.";
 
 /** Sends the event "shown" when its picture changes, and "stepped" when the user has chosen another image. */
@@ -39,6 +39,7 @@ export class Viewer extends EventTarget {
   #explanation = null;
   #best = null;
   #tool = null;
+  #turned = 0;
 
   constructor(parent, id, role = "") {
     super();
@@ -47,7 +48,10 @@ export class Viewer extends EventTarget {
     Object.assign(this, { figure, canvas, extras: figure.querySelector(".extras") });
     this.#part("role").textContent = role;
     canvas.ariaLabel = `${role || "The case"}. + and − zoom, Shift and arrows pan, and Page Up and Page Down step.`;
-    this.camera = new Camera(canvas, { draw: (pen) => this.#draw(pen), settled: () => this.#slide?.sharpen(), tap: (pixel) => this.#tap(pixel) });
+    this.camera = new Camera(canvas, {
+      draw: (pen) => this.#draw(pen), settled: () => this.#slide?.sharpen(), tap: (pixel) => this.#tap(pixel), wheelZooms: (event) => !this.#wheelSteps(event),
+    });
+    canvas.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
     this.windowing = new Windowing(this.#part("window"), () => this.#load());
     this.steps = new Steps(this.#part("steps"), (position) => this.#step(position));
     this.#part("mask").querySelector("input").onchange = ({ target }) => go({ masks: target.checked ? 1 : null }, { replace: true });
@@ -260,12 +264,31 @@ export class Viewer extends EventTarget {
     else this.#pointAt(pixel);
   }
 
+  /** As in a radiologist's viewer, the wheel steps through a stack, and zooms only with Ctrl. A pinch on a touchpad sets Ctrl. */
+  #wheelSteps(event) {
+    return Boolean(this.#wanted && this.display.images > 1 && !this.display.slide && !event.ctrlKey && !event.metaKey);
+  }
+
+  #wheel(event) {
+    if (!this.#wheelSteps(event)) return;
+    event.preventDefault();
+    this.#turned += event.deltaY * (event.deltaMode ? WHEEL_PIXELS_A_STEP : 1);
+    if (Math.abs(this.#turned) < WHEEL_PIXELS_A_STEP) return;
+    this.#stepBy(Math.sign(this.#turned));
+    this.#turned = 0;
+  }
+
+  #stepBy(steps) {
+    const { stack, index } = this.#wanted;
+    this.#step({ stack, index: clamp(index + steps, 0, stack.count - 1) });
+  }
+
   /** The arrow keys choose a region if the explanation has matches to show, and otherwise step through the stack. */
   #key(event) {
-    const arrow = !event.shiftKey && !event.altKey && ARROWS[event.key], { stack, index } = this.#wanted ?? {};
+    const arrow = !event.shiftKey && !event.altKey && ARROWS[event.key];
     const steps = { PageUp: -1, PageDown: 1 }[event.key] ?? (arrow && arrow[0] + arrow[1]);
     if (arrow && this.#fitting?.step) this.camera.reveal(this.#inWorld(this.#fitting.step(arrow)).slice(0, 2));
-    else if (steps && this.display?.images > 1 && stack) this.#step({ stack, index: clamp(index + steps, 0, stack.count - 1) });
+    else if (steps && this.display?.images > 1 && this.#wanted) this.#stepBy(steps);
     else return;
     event.preventDefault();
   }
