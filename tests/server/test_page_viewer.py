@@ -175,7 +175,7 @@ def test_a_volume_is_cut_in_three_planes(visit, of_scans, scans):
     # Coronal cuts count from the back, and have the head at the top. A slice is 3 mm thick, and 32 × 0.5 mm wide.
     cut = Image.open(io.BytesIO(page.request.get(asked.value.url).body()))
     slices = lookalike.read_case(scans.parent / "series/ct0")
-    expected = slices[::-1, 19 - 11, :, 0]
+    expected = slices[::-1, 2 * (19 - 11), :, 0]
     assert cut.height == 3 * cut.width
     assert np.corrcoef(np.ravel(cut.convert("L").resize((32, 16))), expected.ravel())[0, 1] > 0.9
     check_accessibility(page)

@@ -61,9 +61,13 @@ def displayed_voxels(volume: Volume, window: Window | None) -> np.ndarray:
     return from_images(images, volume.plane)
 
 
-def cut_through(volume: Volume, voxels: np.ndarray, plane: str, index: int) -> Image.Image:
-    """Return one image of a plane from a volume's `displayed_voxels`, with unevenly spaced slices in their places."""
-    layer, across = voxels.take([index], PLANES.index(plane)), PLANES.index(volume.plane)
+def cut_through(volume: Volume, voxels: np.ndarray, plane: str, depth: float) -> Image.Image:
+    """Return one image of a plane from a volume's `displayed_voxels`, with unevenly spaced slices in their places.
+
+    `depth` is the cut's position along the plane's normal, from 0 to 1.
+    """
+    normal, across = PLANES.index(plane), PLANES.index(volume.plane)
+    layer = voxels.take([int(depth * voxels.shape[normal])], normal)
     if volume.origins is not None and volume.axis == 2 and plane != volume.plane:
         origins = volume.origins[[volume.stored_index(number) for number in _sampled_slices(volume)]]
         depths = np.linalg.norm(origins - origins[0], axis=1)

@@ -77,7 +77,7 @@ class Pictures:
             raise LookalikeError(Message(f"The volume has {count} cuts in this plane."))
         with reading(contents.stack.path):
             voxels = self._voxels(volume, shown.window or self._window)
-        return as_jpeg(cut_through(volume, voxels, plane, shown.cut), shown.side)
+        return as_jpeg(cut_through(volume, voxels, plane, (shown.cut + 0.5) / count), shown.side)
 
     def _part(self, contents: SeenCase, shown: schemas.ShownCase) -> bytes:
         if shown.plane:
