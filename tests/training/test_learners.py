@@ -18,9 +18,12 @@ from lookalike.config.settings import BudgetSettings, read_config
 from lookalike.data.dataset import Case, Dataset
 from lookalike.errors import LookalikeError
 from lookalike.inference.graph import GraphBackend
+from lookalike.inference.runtime import Graph, has_bfloat16
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.opening import graph_in
+from lookalike.networks.pixels import ExactResizing
 from lookalike.networks.saving import load_network, save_network
+from lookalike.networks.tracing import Calling, to_onnx
 from lookalike.report.plots import training_curves
 from lookalike.settings import updated
 from lookalike.storage.manifest import Round
@@ -86,10 +89,25 @@ def test_the_similarity_is_the_weighted_mean_of_the_learners_similarities(run, p
     torch.testing.assert_close(model.module(pixels).detach(), torch.from_numpy(vectors), atol=1e-4, rtol=0)
 
 
-def test_a_learner_sees_the_image_as_pillow_would_resize_it(run, pictures):
-    added, image = load_network(run / "model").learners[0], Image.open(pictures[0]).convert("RGB").resize((98, 70))
-    resized = added.resized(torch.from_numpy(np.array(image))[None])[0].clamp(0, 255).numpy()
-    assert np.abs(resized - np.array(image.resize((96, 64), Image.Resampling.BICUBIC))).mean() < 0.5
+def test_a_learner_sees_the_image_as_pillow_would_resize_it(pictures):
+    resizing, image = ExactResizing((70, 98), (64, 96)), Image.open(pictures[0]).convert("RGB").resize((98, 70))
+    resized = resizing(torch.from_numpy(np.array(image))[None])[0].float().numpy()
+    # Pillow rounds after each axis, and its versions take the axes in different orders.
+    errors = np.abs(resized - np.array(image.resize((96, 70)).resize((96, 64))))
+    assert errors.max() <= 1 and errors.mean() < 0.01
+    pixels = torch.from_numpy(np.array(image))[None].float().requires_grad_()
+    (with_gradient := resizing(pixels)).sum().backward()
+    assert (with_gradient[0].detach().numpy() == resized).all()
+    assert pixels.grad.sum() == pytest.approx(resized.size, rel=1e-3)
+
+
+def test_a_graph_resizes_for_a_learner_without_any_rounding_error():
+    resizing = ExactResizing((70, 98), (64, 96))
+    pixels = np.random.default_rng(0).integers(256, size=(2, 70, 98, 3), dtype=np.uint8)
+    module = Calling(resizing, lambda pixels: (resizing(pixels),))
+    graph = Graph(to_onnx(module, torch.from_numpy(pixels[:1]), ["resized"], any_batch=False).SerializeToString(), {})
+    for precision in ["float32"] + ["bfloat16"] * has_bfloat16():
+        np.testing.assert_array_equal(graph.run(pixels, 1, precision)[0], resizing(torch.from_numpy(pixels)))
 
 
 def test_the_graph_holds_the_learners_and_explains_exactly(run, pictures):

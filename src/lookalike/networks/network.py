@@ -15,7 +15,7 @@ from lookalike.inference.description import AddedLearner, AppearanceSettings, De
 from lookalike.inference.whitening import whitening_against
 from lookalike.networks.backbones.family import ChannelsFirst, Stages, unusable
 from lookalike.networks.heads import HEADS, FeatureMap, Head, Pooled
-from lookalike.networks.pixels import average_pooled, resizing_matrix
+from lookalike.networks.pixels import ExactResizing, average_pooled
 from lookalike.networks.stages import Branch, Emphasis, FrozenStages, ImageGate, Output, TrainableStages
 from lookalike.settings import updated
 
@@ -201,15 +201,8 @@ class ResizedNetwork(nn.Module):
     def __init__(self, network: Network, model_views: Views) -> None:
         super().__init__()
         self.network = network
-        self.down: Tensor
-        self.across: Tensor
-        self.register_buffer("down", resizing_matrix(model_views.height, network.views.height), persistent=False)
-        self.register_buffer("across", resizing_matrix(model_views.width, network.views.width).T, persistent=False)
-
-    def resized(self, pixels: Tensor) -> Tensor:
-        """Resize the model's input (B, H, W, 3), and return it in float32."""
-        with torch.autocast(pixels.device.type, enabled=False):
-            return (self.down @ pixels.permute(0, 3, 1, 2).float() @ self.across).permute(0, 2, 3, 1).contiguous()
+        views = network.views
+        self.resized = ExactResizing((model_views.height, model_views.width), (views.height, views.width))
 
 
 def pooled(positions: Tensor, attention: Tensor | None) -> Tensor:

@@ -4,10 +4,11 @@ Only operations that every kind of GPU supports are used, and they give the same
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, affine_grid, grid_sample, interpolate
 
 from lookalike.cache.images import ImageCache
@@ -17,6 +18,8 @@ from lookalike.settings import updated
 
 DRAWS = 7
 """How many random numbers `jittered` needs for each image: rotation, saturation, contrast, brightness, R, G and B."""
+# With this scale every sum of weighted pixels is below 2**24, and so is exact even where a runtime adds it in float32.
+_FIXED_POINT_ONE = 2**15
 
 
 class Pixels:
@@ -79,6 +82,47 @@ def cut_views(images: Tensor, sizes: Tensor, boxes: Tensor, height: int, width: 
     with torch.autocast(images.device.type, enabled=False):
         narrowed = torch.einsum("bxw,bhwc->bhxc", across, images.float()).clamp(0, 255)
         return torch.einsum("byh,bhxc->byxc", down, narrowed).round().clamp(0, 255).to(torch.uint8).contiguous()
+
+
+class ExactResizing(nn.Module):
+    """Resizes pixels (B, H, W, 3) bicubically to uint8 pixels, in integer arithmetic as Pillow does.
+
+    A network that was trained on whole grey levels can be sensitive to a fraction of a level. In floating point, the
+    result would have such fractions, and a runtime that computes in bfloat16 would add errors of that size.
+    """
+
+    def __init__(self, old: tuple[int, int], new: tuple[int, int]) -> None:
+        super().__init__()
+        self.size = new
+        self.axes = nn.Sequential(*(_AxisResizing(axis, old[axis - 1], new[axis - 1]) for axis in (2, 1)))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        whole = pixels.detach().round().clamp(0, 255) if pixels.is_floating_point() else pixels
+        resized = self.axes(whole.int()).to(torch.uint8)
+        if not pixels.requires_grad:
+            return resized
+        # Rounding has no gradient, so the result borrows that of a resizing in floating point.
+        smooth = interpolate(pixels.movedim(3, 1), self.size, mode="bicubic", antialias=True).movedim(1, 3)
+        return resized + (smooth - smooth.detach())
+
+
+class _AxisResizing(nn.Module):
+    def __init__(self, axis: int, old: int, new: int) -> None:
+        super().__init__()
+        matrix = (resizing_matrix(old, new) * _FIXED_POINT_ONE).round().int()
+        sources = matrix.abs().topk(int(matrix.count_nonzero(dim=1).max())).indices
+        weights = matrix.gather(1, sources).T.reshape(-1, new, *[1] * (3 - axis))
+        self.axis = axis
+        self.sources: Tensor
+        self.weights: Tensor
+        self.register_buffer("sources", sources.T.contiguous(), persistent=False)
+        self.register_buffer("weights", weights.contiguous(), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        taps = range(len(self.sources))
+        terms = (values.index_select(self.axis, self.sources[tap]) * self.weights[tap] for tap in taps)
+        total = cast(Tensor, sum(terms, _FIXED_POINT_ONE // 2)).clamp(0, 255 * _FIXED_POINT_ONE)
+        return total.div(_FIXED_POINT_ONE, rounding_mode="trunc")
 
 
 def resizing_matrix(old: int, new: int) -> Tensor:
