@@ -13,7 +13,9 @@ from safetensors.numpy import save_file
 from videos import write_video
 
 import lookalike
+from lookalike.cli import scoring
 from lookalike.data.split_file import read_split
+from lookalike.prediction.answer import Frames
 from lookalike.report.timeline import timeline_plot
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
@@ -92,7 +94,8 @@ def test_a_clip_that_bleeds_is_not_cleared(suffix, run, tmp_path, command):
     client = TestClient(create_app(open_service(run), None), base_url="http://localhost")
     searched = client.post("/api/search?per_class=1", content=clip.read_bytes()).json()["answer"]
     for served in (client.post("/api/predict", content=clip.read_bytes()).json(), searched):
-        assert (served["predicted"], served["frames"]) == ("bleeding", row["frames"] | {"shown_at": None})
+        untimed = row["frames"] | {"shown_at": None, "unfamiliar_at": None}
+        assert (served["predicted"], served["frames"]) == ("bleeding", untimed)
 
 
 def test_a_folder_of_clips_and_images_names_its_frames(run, tmp_path, command):
@@ -190,6 +193,11 @@ def test_a_search_names_the_frames_that_contradict_its_vote(run, tmp_path, comma
 def write_exam(path, pixels):
     """A lossless video at 10 frames a second, in which every other frame is one of `pixels`."""
     return write_video(path, np.repeat(pixels, 2, axis=0), rate=10, codec="png")
+
+
+def test_the_terminal_names_the_unfamiliar_frames_of_a_video_by_their_seconds():
+    timed = Frames(10, {"bleeding": [0, 1]}, [4, 5, 9]).timed(np.arange(10) / 5)
+    assert scoring._frames(timed.as_json()).splitlines()[1] == "unfamiliar in 3 of 10: at 0.8-1 s, 1.8 s"
 
 
 def test_a_video_gets_a_timeline(run, tmp_path, command):

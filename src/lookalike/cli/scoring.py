@@ -261,7 +261,8 @@ def _frames(frames: dict[str, Any]) -> str:
 
     sets = [*frames["shown_in"].items(), ("unfamiliar", frames["unfamiliar"])]
     places = {name: some_of(number_ranges(numbers, first=1), _MAX_RANGES_SHOWN) for name, numbers in sets}
-    for name, spans in frames.get("shown_at", {}).items():
+    times = frames["shown_at"] | {"unfamiliar": frames["unfamiliar_at"]} if "shown_at" in frames else {}
+    for name, spans in times.items():
         places[name] = "at " + some_of((f"{span} s" for span in time_ranges(spans)), _MAX_RANGES_SHOWN)
     lines = [f"{name} in {len(numbers):,} of {frames['count']:,}: {places[name]}" for name, numbers in sets if numbers]
     return "\n".join(lines) or f"none of the {frames['count']:,} stands out"

@@ -26,21 +26,25 @@ class Frames:
         shown_in: For each class that the case shows, the numbers of the frames that show it.
         unfamiliar: The numbers of the frames that are unlike the training images.
         shown_at: For a video, the seconds of the first and the last frame of each run of frames in `shown_in`.
+        unfamiliar_at: The same seconds for the `unfamiliar` frames.
     """
 
     count: int
     shown_in: dict[str, list[int]]
     unfamiliar: list[int]
     shown_at: dict[str, list[list[float]]] | None = None
+    unfamiliar_at: list[list[float]] | None = None
 
     def timed(self, seconds: np.ndarray) -> "Frames":
-        """Return a copy with `shown_at`, if the times (P,) of all the case's images are those of a single video."""
+        """Return a copy with seconds, if the times (P,) of all the case's images are those of a single video."""
         if not (np.diff(seconds) > 0).all():
             return self
-        spans = {
-            name: [seconds[run[[0, -1]]].tolist() for run in _runs(numbers)] for name, numbers in self.shown_in.items()
-        }
-        return replace(self, shown_at=spans)
+
+        def spans(numbers: list[int]) -> list[list[float]]:
+            return [seconds[run[[0, -1]]].tolist() for run in _runs(numbers)]
+
+        shown_at = {name: spans(numbers) for name, numbers in self.shown_in.items()}
+        return replace(self, shown_at=shown_at, unfamiliar_at=spans(self.unfamiliar))
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -181,6 +181,7 @@ class Frames(BaseModel):
     shown_at: dict[str, list[list[float]]] | None = Field(
         None, description="For a video, the seconds of the first and the last frame of each run in `shown_in`."
     )
+    unfamiliar_at: list[list[float]] | None = Field(None, description="The same seconds for the `unfamiliar` frames.")
 
 
 class Decision(BaseModel):

@@ -58,7 +58,7 @@ function framesInWords(frames) {
     return `${numbers.length} of ${frames.count} frames (${where})`;
   };
   const shown = Object.entries(frames.shown_in).map(([name, numbers]) => `${className(name)} in ${inWords(numbers, frames.shown_at?.[name])}`);
-  const unfamiliar = frames.unfamiliar.length ? ` Unlike the training images: ${inWords(frames.unfamiliar)}.` : "";
+  const unfamiliar = frames.unfamiliar.length ? ` Unlike the training images: ${inWords(frames.unfamiliar, frames.unfamiliar_at)}.` : "";
   return (shown.length ? `The model sees ${shown.join(", and ")}.` : `Nothing stands out in the ${frames.count} frames.`) + unfamiliar;
 }
 
