@@ -173,11 +173,11 @@ def test_a_volume_is_cut_in_three_planes(visit, of_scans, scans):
     with page.expect_request(lambda request: "cut=11" in request.url) as asked:
         stage(page, "case").press("PageDown")
     # Coronal cuts count from the back, and have the head at the top. A slice is 3 mm thick, and 32 × 0.5 mm wide.
-    cut = Image.open(io.BytesIO(page.request.get(asked.value.url).body()))
-    slices = lookalike.read_case(scans.parent / "series/ct0")
+    cut = Image.open(io.BytesIO(page.request.get(asked.value.url + "&window=-300&window=1400").body()))
+    slices = lookalike.read_case(scans.parent / "series/ct0", window=(-300, 1400))
     expected = slices[::-1, 2 * (19 - 11), :, 0]
     assert cut.height == 3 * cut.width
-    assert np.corrcoef(np.ravel(cut.convert("L").resize((32, 16))), expected.ravel())[0, 1] > 0.9
+    assert np.corrcoef(np.ravel(cut.convert("L").resize((32, 16))), expected.ravel())[0, 1] > 0.97
     check_accessibility(page)
 
 

@@ -71,7 +71,9 @@ def cut_through(volume: Volume, voxels: np.ndarray, plane: str, depth: float) ->
     if volume.origins is not None and volume.axis == 2 and plane != volume.plane:
         origins = volume.origins[[volume.stored_index(number) for number in _sampled_slices(volume)]]
         depths = np.linalg.norm(origins - origins[0], axis=1)
-        places = np.interp(np.linspace(0, depths[-1], _MOST_SAMPLES), depths, np.arange(len(depths)))
+        # The cut reaches half a slice beyond the centres of the first and the last slice.
+        centres = (np.arange(_MOST_SAMPLES) + 0.5) * len(depths) / _MOST_SAMPLES - 0.5
+        places = np.interp(centres * depths[-1] / (len(depths) - 1), depths, np.arange(len(depths)))
         before, share = places.astype(int), np.expand_dims(places % 1, [axis for axis in range(4) if axis != across])
         blended = (1 - share) * layer.take(before, across) + share * layer.take(before + 1, across, mode="clip")
         layer = blended.round().astype(np.uint8)
