@@ -104,7 +104,7 @@ def test_search_filters_and_ranks_by_one_finding(runs, cases, command, tmp_path)
     def share(name, **options):
         return np.mean([name in row["label"] for row in model.search(queries, exclude_own_group=True, **options)])
 
-    assert share("Red", finding="Red") > 0.8 and share("Blue", finding="Red") < share("Blue") - 0.05
+    assert share("Red", finding="Red") > 0.8 and share("Blue", finding="Red") < share("Blue") - 0.1
     rows = model.search(queries[0], 2, each_class=True, out=tmp_path / "each.png")
     assert rows and all(row["found_for"] in row["label"] for row in rows)
     command("search", model.path, queries[0], "--finding", "Pink").refused("Blue, Green, Red")

@@ -15,6 +15,7 @@ from lookalike.config import budget, effort, plan
 from lookalike.config.effort import Speeds
 from lookalike.config.plan import resolve_model
 from lookalike.config.request import make_request
+from lookalike.data.labels import Findings
 from lookalike.errors import LookalikeError
 from lookalike.networks.backbones.sources import Source, described, locate
 from lookalike.networks.devices import Runtime
@@ -217,10 +218,10 @@ def test_a_settled_gate_pools_by_the_softmax_of_its_standardised_attention(tiny_
     np.testing.assert_allclose(head(features).feature.detach(), (attention[..., None] * positions).mean(1), atol=1e-5)
 
 
-def test_a_gate_is_sharpened_only_for_single_images_with_a_validation_split(tiny_dinov2):
-    data = summary(), summary(val=0), replace(summary(), largest_case=8)
+def test_a_gate_is_sharpened_only_for_classes_of_single_images_with_a_validation_split(tiny_dinov2):
+    data = summary(), summary(val=0), replace(summary(), largest_case=8), replace(summary(), label_kind=Findings())
     heads = [planned({"backbone": {"name": str(tiny_dinov2)}}, kind).config.head for kind in data]
-    assert [head["sharpness"] for head in heads] == [1.5, 0, 0]
+    assert [head["sharpness"] for head in heads] == [1.5, 0, 0, 0]
 
 
 def test_the_gate_settles_while_the_blocks_go_on_learning(table, quick, pictures, tmp_path):

@@ -53,20 +53,20 @@ def options(quick, tiny_convnext):
     return quick | more | {"settings": {"fall_back": False}}
 
 
-def only_the_second_helps(earlier):
-    return [[0.25, 0.75]] if len(earlier) == 1 else [[*earlier, 0]]
+def only_the_second_helps(vectors, earlier, truth, groups):
+    return trainer.validate(vectors, truth, groups, [[0.25, 0.75]] if len(earlier) == 1 else [[*earlier, 0]])
 
 
 @pytest.fixture
 def chosen_weights(monkeypatch):
-    monkeypatch.setattr(learners, "weightings", only_the_second_helps)
+    monkeypatch.setattr(learners, "weigh", only_the_second_helps)
 
 
 @pytest.fixture(scope="module")
 def run(table, options, tmp_path_factory):
     """A model of three learners, the last of which is dropped."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(learners, "weightings", only_the_second_helps)
+        patch.setattr(learners, "weigh", only_the_second_helps)
         patch.setattr(opening, "graph_in", graph_in)
         patch.setattr("lookalike.report.page.publish", lambda plot, stem: "")
         return lookalike.run(table, tmp_path_factory.mktemp("learners") / "run", **options).path
@@ -212,11 +212,20 @@ def test_validation_drops_a_learner_that_adds_nothing_and_weights_one_that_helps
         return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
 
     def chosen(*parts):
-        return trainer.validate(list(parts), dataset.numbered(), np.arange(300), learners.weightings([1.0]))[1]
+        return learners.weigh(list(parts), [1.0], dataset.numbered(), np.arange(300))[1]
 
     assert chosen(learner(2.5), learner(0)) == [1, 0]
     assert chosen(learner(2), learner(2))[1] in (0.5, 0.75)
     assert chosen(learner(0), learner(2.5)) == [0.25, 0.75]
+
+
+@pytest.mark.parametrize(("cases", "is_kept"), [(120, True), (6000, False)])
+def test_only_a_large_validation_split_can_show_that_a_learner_adds_nothing(cases, is_kept):
+    classes = np.arange(cases) % 3
+    truth = Dataset([Case(f"{row}.png", str(label)) for row, label in enumerate(classes)]).numbered()
+    vectors = 2 * np.eye(8)[classes] + np.random.default_rng(0).normal(size=(cases, 8))
+    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
+    assert bool(learners.weigh([vectors, vectors], [1.0], truth, np.arange(cases))[1][1]) == is_kept
 
 
 def test_a_training_stops_when_validation_falls_and_its_config_repeats_that(table, quick, tmp_path, monkeypatch):

@@ -94,12 +94,13 @@ def choose_augmentation(request: Config, views: ViewSettings, data: DataSummary,
 def choose_head(request: Config, data: DataSummary) -> Table:
     """Return the head's settings with the sharpness of a gate filled in.
 
-    A gate is sharpened only for single images, and only if the labels are enough for a validation split.
+    A sharpened gate looks at one spot, and would miss a second finding or the extent of a disease. It is therefore used
+    only for plain classes of single images, and only if the labels are enough for a validation split.
     """
     head = request.head
     if head["name"] != "gate" or head.get("sharpness") is not None:
         return head
-    is_sharpened = head["settles_after"] and data.val and not data.largest_case
+    is_sharpened = head["settles_after"] and data.val and not data.largest_case and not data.label_kind.is_graded
     return head | {"sharpness": _GATE_SHARPNESS if is_sharpened else 0.0}
 
 

@@ -11,6 +11,7 @@ from lookalike.cache.images import images_of
 from lookalike.config.plan import Plan
 from lookalike.console import muted, note
 from lookalike.data.dataset import Dataset
+from lookalike.data.labels import Labels
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import AddedLearner
@@ -21,7 +22,10 @@ from lookalike.storage.manifest import Round
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.fitting import Fitting, reusing_memory
-from lookalike.training.trainer import in_words, validate, weighted_side_by_side
+from lookalike.training.trainer import in_words, score_noise, validate, validation_score, weighted_side_by_side
+
+_LEAST_GAIN = 0.01
+"""A learner that raises the validation score by less than this is not worth the slower search."""
 
 
 @dataclass
@@ -66,9 +70,7 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
         trained.networks.append(network.cpu())
         trained.histories.append(history)
         vectors.append(fitting.validated)
-        trained.metrics, trained.weights = ranks.broadcast(
-            validate(vectors, truth, groups, weightings(trained.weights))
-        )
+        trained.metrics, trained.weights = ranks.broadcast(weigh(vectors, trained.weights, truth, groups))
         trained.vectors = weighted_side_by_side(vectors, trained.weights)
         if not trained.weights[-1]:
             note(
@@ -81,13 +83,22 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
     return trained
 
 
-def weightings(earlier: list[float]) -> list[list[float]]:
-    """Return the weights to try when one more learner joins learners with the `earlier` weights.
+def weigh(
+    vectors: list[np.ndarray], earlier: list[float], truth: Labels, groups: np.ndarray
+) -> tuple[dict[str, float], list[float]]:
+    """Return the validation metrics and the learners' weights, once a new learner joins those with `earlier` weights.
 
     The new learner gets nothing, an equal share, or a larger one. A finer choice would only fit validation's noise.
+    Another learner usually helps, so it gets nothing only if its gain is too small even when that noise is allowed for.
     """
-    equal = 1 / (len(earlier) + 1)
-    return [[*((1 - share) * weight for weight in earlier), share] for share in (0, equal, 1.5 * equal)]
+
+    def best_of(*shares: float) -> tuple[dict[str, float], list[float]]:
+        weightings = [[*((1 - share) * weight for weight in earlier), share] for share in shares]
+        return validate(vectors, truth, groups, weightings)
+
+    joined, without = best_of(1 / len(vectors), 1.5 / len(vectors)), best_of(0)
+    gain = validation_score(joined[0]) - validation_score(without[0])
+    return joined if gain + score_noise(len(groups)) >= _LEAST_GAIN else without
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,11 @@ def validation_score(metrics: dict[str, float]) -> float:
     return sum(metrics[name] for name in deciding(metrics)) / len(deciding(metrics))
 
 
+def score_noise(validation_cases: int) -> float:
+    """Return the largest standard error that a validation score can have on this many cases."""
+    return _LARGEST_DEVIATION / validation_cases**0.5
+
+
 def in_words(metrics: dict[str, float]) -> str:
     """Return the main validation metrics in percent, for a line of progress."""
     names = {"ndcg_at_10": "nDCG@10", "recall_at_1": "R@1", "balanced_recall_at_1": "balanced R@1", "nmi": "NMI"}
@@ -203,7 +208,7 @@ class Trainer(Loop):
             metrics, weights = self._validate()
             eligible, score = self.schedule.may_be_kept(index) or index == self.rounds - 1, validation_score(metrics)
             # A later round has had more steps at a lower rate, so with `patience` it wins unless it is clearly worse.
-            noise = _LARGEST_DEVIATION / len(self.examples.val) ** 0.5 if self.budget.patience else 0
+            noise = score_noise(len(self.examples.val)) if self.budget.patience else 0
             is_best = all(score + noise >= validation_score(past.metrics) for past in self.history if past.kept)
             # A fold always keeps its last round. Its images are too few to choose a round by, and choosing on them
             # would bias the metrics that they provide afterwards.
