@@ -228,6 +228,13 @@ def test_only_a_large_validation_split_can_show_that_a_learner_adds_nothing(case
     assert bool(learners.weigh([vectors, vectors], [1.0], truth, np.arange(cases))[1][1]) == is_kept
 
 
+def test_no_learner_is_added_to_a_perfect_model(table, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(learners, "validation_score", lambda metrics: 1.0)
+    lookalike.train(table, tmp_path, **options | {"steps": 2})
+    assert load_network(tmp_path / "model").description.learner_weights == [1, 0, 0]
+    assert not RunFolder(tmp_path).read_manifest().learner_histories
+
+
 def test_a_training_stops_when_validation_falls_and_its_config_repeats_that(table, quick, tmp_path, monkeypatch):
     def scripted(*arguments):
         score = next(scores)

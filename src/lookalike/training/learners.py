@@ -22,6 +22,7 @@ from lookalike.storage.manifest import Round
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.fitting import Fitting, reusing_memory
+from lookalike.training.loop import best_round
 from lookalike.training.trainer import in_words, score_noise, validate, validation_score, weighted_side_by_side
 
 _LEAST_GAIN = 0.01
@@ -59,6 +60,9 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
     trained, ranks, vectors = Trained([network], [history], started), first.features.process_group, [first.validated]
     truth, groups = first.examples.truth[first.examples.val], first.examples.groups[first.examples.val]
     for plan in first.plan.learners:
+        if validation_score(trained.metrics or history[best_round(history)].metrics) > 1 - _LEAST_GAIN:
+            note("The validation score leaves no room for a gain, so no further learner is trained.")
+            break
         number, path, images = plan.number, run.checkpoint_of(plan.number), copy.copy(first.features.images)
         if checkpoint := ranks.broadcast(read_checkpoint(path) if ranks.is_rank_zero and path.exists() else None):
             trained.started = min(trained.started, time.monotonic() - checkpoint["seconds"])
