@@ -223,7 +223,8 @@ class Fitting:
                 write_history(run.history, *earlier, trainer.history)
                 note(_describe_round(ended, trainer))
 
-            trainer.run("Training", self._deadline(trainer, started), checkpoints, record)
+            title = f"Training learner {self.plan.number + 1}" if self.plan.number else "Training"
+            trainer.run(title, self._deadline(trainer, started), checkpoints, record)
 
     def _deadline(self, trainer: Trainer, started: float) -> Deadline | None:
         costs, budget = self.plan.costs, self.plan.config.budget

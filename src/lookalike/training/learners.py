@@ -60,7 +60,8 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
     trained, ranks, vectors = Trained([network], [history], started), first.features.process_group, [first.validated]
     truth, groups = first.examples.truth[first.examples.val], first.examples.groups[first.examples.val]
     for plan in first.plan.learners:
-        if validation_score(trained.metrics or history[best_round(history)].metrics) > 1 - _LEAST_GAIN:
+        before = validation_score(trained.metrics or history[best_round(history)].metrics)
+        if before > 1 - _LEAST_GAIN:
             note("The validation score leaves no room for a gain, so no further learner is trained.")
             break
         number, path, images = plan.number, run.checkpoint_of(plan.number), copy.copy(first.features.images)
@@ -84,6 +85,8 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
             break
         shares = " + ".join(f"{weight:.0%}" for weight in trained.weights)
         note(f"The learners together, with the weights {shares}: validation {in_words(trained.metrics)}.")
+        if validation_score(trained.metrics) < before:
+            note(f"Learner {number + 1} lowers the score slightly. That could be noise, so the learner is kept.")
     return trained
 
 
