@@ -4,10 +4,14 @@ import shutil
 import sys
 import threading
 
+import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 from helpers import client_at, serving
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from scipy.ndimage import gaussian_filter
+from visiting import give, results
 
 import lookalike
 from lookalike.api.browsing import CachedGallery
@@ -80,6 +84,22 @@ def test_a_later_start_follows_a_folder_that_grows_and_is_sorted_anew(browse, fo
     assert filled().subspace_names == ["content", "appearance"]
     moved = shutil.move(folder / "scans" / pictures[0].name, folder)
     assert [(row["path"], row["label"]) for row in filled().search(moved, 1)] == [(moved, None)]
+
+
+def test_a_small_folder_ranks_its_slices_as_a_run_does(tiny_dinov2, tmp_path, serve, visit):
+    volume = gaussian_filter(np.random.default_rng(0).normal(size=(28, 42, 56, 3)), (3, 12, 12, 0))
+    (folder := tmp_path / "slices").mkdir()
+    files = [folder / f"{letter}.png" for letter in "abcdefghijklmnopqrstuvwxyz+="]
+    for file, pixels in zip(files, 128 + 50 * volume / volume.std(), strict=True):
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file)
+    options = {"backbone": str(tiny_dinov2), "image_size": "42x56"}
+    (browsing := CachedGallery(folder, options, False, "cpu", tmp_path / "cache")).fill(lambda done, total: None)
+    models = browsing.model(), lookalike.train(folder, tmp_path / "run", method="untrained", **options)
+    served, trained = (vectors @ vectors.T for vectors in (model.embed(files) for model in models))
+    pairs = np.triu_indices(len(files), 1)
+    assert np.corrcoef(served[pairs], trained[pairs])[0, 1] > 0.9 and np.diag(served, 1).mean() > 0.8
+    give(page := visit(serve(browsing.run.path)), files[14])
+    assert set(results(page)[:3]) == {file.name for file in files[13:16]}
 
 
 def test_hidden_names_make_no_labels_of_folders_and_clearing_the_cache_deletes_the_gallery(browse, tmp_path):

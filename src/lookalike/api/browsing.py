@@ -21,7 +21,7 @@ from lookalike.data.cases import CaseFiles, open_case
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.planes import VolumeFacts, choose_planes_and_sequences, facts_of_volumes, open_as_seen
 from lookalike.data.reading import read_dataset
-from lookalike.data.views import Views, batch_size_for, read_pictures
+from lookalike.data.views import Views, batch_size_for, read_pictures, suitable_flips
 from lookalike.gallery.indexing import index_dataset
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.updating import Watch
@@ -34,14 +34,15 @@ from lookalike.io.video import seconds_of
 from lookalike.networks.devices import choose_runtime
 from lookalike.networks.encoder import TorchBackend
 from lookalike.networks.opening import device_for_a_second_thread, device_name, device_of
+from lookalike.networks.pixels import randomly_jittered
 from lookalike.settings import merge, nest, updated
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
-from lookalike.training.finishing import fit_whitening
+from lookalike.training.finishing import fit_whitening, views_for_whitening
 
 # These samples are small, since the page can show no results until the whitening has been fitted.
-_IMAGES_FOR_WHITENING, _IMAGES_FOR_ASPECT_RATIO = 400, 24
+_IMAGES_FOR_WHITENING, _PAIRS_FOR_WHITENING, _IMAGES_FOR_PLAN = 300, 100, 24
 # Sections need a whole volume to be read, so fewer cases provide the images.
 _VOLUMES_FOR_WHITENING = 16
 # Making a graph and trying it in bfloat16 takes about as long as it saves on this many images.
@@ -123,11 +124,10 @@ class CachedGallery:
         if any(views_of_volumes.values()):
             sample = Dataset(sample.cases[:_VOLUMES_FOR_WHITENING])
         pictures = partial(_whitening_batches, sample)
-        first_pictures = islice(
-            chain.from_iterable(pictures(Views(updated(request.views, image_size=64)))), _IMAGES_FOR_ASPECT_RATIO
-        )
-        if not (sizes := [picture.size for picture in first_pictures]):
+        small_views = Views(updated(request.views, image_size=64))
+        if not (first := list(islice(chain.from_iterable(pictures(small_views)), _IMAGES_FOR_PLAN))):
             sample.drop_skipped()
+        grey = np.stack([small_views.evaluation_view(picture.reduced).mean(axis=2) for picture in first])
         plan = resolve_model(
             request,
             DataSummary(
@@ -135,7 +135,8 @@ class CachedGallery:
                 0,
                 0,
                 [],
-                np.array(sizes),
+                np.array([picture.size for picture in first]),
+                flips=suitable_flips(grey, np.arange(len(first))),
                 label_kind=self._dataset.kind,
                 largest_case=int(self._dataset.has_cases),
                 views_of_volumes=views_of_volumes,
@@ -147,14 +148,26 @@ class CachedGallery:
         # The whitening needs only statistics of the features, for which a CPU's bfloat16 is exact enough.
         runtime = choose_runtime("cpu") if runtime.device.type == "cpu" else runtime
 
-        def frozen_features(batch: list[Picture]) -> tuple[Tensor, None]:
+        def frozen(views: list[np.ndarray], rng: np.random.Generator | None = None) -> Tensor:
             watch(0, len(self._dataset))
-            pixels = np.stack([encoder.views.evaluation_view(picture.reduced) for picture in batch])
+            pixels = runtime.send(np.stack(views))
+            if rng:
+                pixels = randomly_jittered(pixels, [rng] * len(views), encoder.views.settings, runtime)
             with runtime.autocast():
-                return network.frozen(runtime.send(pixels)), None
+                return network.frozen(pixels)
+
+        def features() -> Iterator[tuple[Tensor, list[Tensor]]]:
+            views, rng, pairs = encoder.views, np.random.default_rng(0), 0
+            batches = [[picture.reduced for picture in batch] for batch in pictures(views)]
+            repeats = views_for_whitening(plan.config, sum(map(len, batches)))
+            for images in batches:
+                wanted = range(repeats if repeats > 1 or pairs < _PAIRS_FOR_WHITENING else 0)
+                augmented = [frozen([views.training_view(image, rng) for image in images], rng) for _ in wanted]
+                pairs += len(images) * len(augmented)
+                yield frozen(list(map(views.evaluation_view, images))), augmented
 
         with torch.no_grad():
-            fit_whitening(network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
+            fit_whitening(network, plan.config, features(), runtime)
         begin_gallery_run(self.run, encoder, plan.config, None, overwrite=True)
         self.run.update_manifest(whitened_on=len(sample), grouped_by=self._dataset.grouped_by)
         return encoder

@@ -44,11 +44,7 @@ class Pixels:
 
     def augmented(self, numbers: Sequence[int], rngs: Sequence[np.random.Generator]) -> Tensor:
         """Return a random view of each image as uint8 (B, H, W, 3). Each image has its own generator in `rngs`."""
-        pixels, settings = self._cropped(numbers, rngs), self._views.settings
-        if not (settings.max_turn or settings.colour_jitter):
-            return pixels
-        draws = np.array([rng.uniform(-1, 1, DRAWS) for rng in rngs], np.float32)
-        return jittered(pixels, self._runtime.send(draws), settings)
+        return randomly_jittered(self._cropped(numbers, rngs), rngs, self._views.settings, self._runtime)
 
     def _cropped(self, numbers: Sequence[int], rngs: Sequence[np.random.Generator]) -> Tensor:
         views, send = self._augmented_views, self._runtime.send
@@ -200,6 +196,16 @@ def _bicubic_taps(points: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
     inner, right = 1 - before - after, (1.25 * (1 - fraction) - 2.25) * (1 - fraction) ** 2 + 1
     taps = (left - 1, before), (left + right / inner, inner), (left + 2, after)
     return [((2 * position + 1) / length - 1, weight) for position, weight in taps]
+
+
+def randomly_jittered(
+    pixels: Tensor, rngs: Sequence[np.random.Generator], settings: ViewSettings, runtime: Runtime
+) -> Tensor:
+    """Apply `jittered` with draws from each image's generator, if the view settings allow any such change."""
+    if not (settings.max_turn or settings.colour_jitter):
+        return pixels
+    draws = np.array([rng.uniform(-1, 1, DRAWS) for rng in rngs], np.float32)
+    return jittered(pixels, runtime.send(draws), settings)
 
 
 def jittered(pixels: Tensor, draws: Tensor, settings: ViewSettings) -> Tensor:

@@ -54,8 +54,8 @@ _WELL_SEPARATED, _ALL_ALIKE = 0.1, 0.5
 _MAX_CONTENT_WHITENING, _MIN_APPEARANCE_FACTOR = 0.75, 0.1
 # The number of images that are paired with an augmented view, to estimate the variation that whitening suppresses.
 _PAIRS_OF_VIEWS = 1000
-_FeatureBatches = Iterable[tuple[Tensor, Tensor | None]]
-"""Batches of the frozen stages' output. Each is paired with the output for augmented views of its images, or None."""
+_FeatureBatches = Iterable[tuple[Tensor, Iterable[Tensor]]]
+"""Batches of the frozen stages' output. Each comes with the output for any number of augmented views of its images."""
 
 
 def can_fall_back(config: Config) -> bool:
@@ -153,6 +153,14 @@ def _noise(first: Summary, second: Summary) -> float:
     return _STANDARD_ERRORS * float(np.std(gaps, ddof=1))
 
 
+def views_for_whitening(config: Config, images: int) -> int:
+    """Return how many augmented views of each of these images the whitening needs.
+
+    Few images get several views each. Whitened by their own covariance, they would all be equally unlike each other.
+    """
+    return 0 if config.trains or config.budget.extra_views == 0 else math.ceil(_FEWEST_PAIRS / max(images, 1))
+
+
 @torch.no_grad()
 def fit_whitening(network: Network, config: Config, batches: _FeatureBatches, runtime: Runtime) -> None:
     """Fit the appearance subspace and add it to the network, if the config asks for one.
@@ -169,9 +177,9 @@ def fit_whitening(network: Network, config: Config, batches: _FeatureBatches, ru
         return [part.float().cpu().numpy() for part in (content, pooled(middle, attention))]
 
     plain, differences = [], []
-    for inputs, view in batches:
+    for inputs, views in batches:
         plain.append(unaugmented := content_and_appearance(inputs))
-        if view is not None:
+        for view in views:
             differences.append(list(map(np.subtract, unaugmented, content_and_appearance(view))))
     content, appearance_features = map(np.concatenate, zip(*plain, strict=True))
     noises: list[np.ndarray | None] = [None, None]
@@ -296,10 +304,10 @@ def _frozen_features(
     if unlabelled:
         unlabelled_rows = rng.permutation(len(unlabelled.digests))
         sets.append((encoder.cached_features(unlabelled, unlabelled_rows, cache), unlabelled_rows))
-    pairs_left = _PAIRS_OF_VIEWS if not config.trains and config.budget.extra_views != 0 else 0
-    for features, rows in sets:
-        numbers = features.images.sample(rows, IMAGES_FOR_APPEARANCE, rng)
+    samples = [(features, features.images.sample(rows, IMAGES_FOR_APPEARANCE, rng)) for features, rows in sets]
+    views, pairs_left = views_for_whitening(config, sum(len(numbers) for _, numbers in samples)), _PAIRS_OF_VIEWS
+    for features, numbers in samples:
         for start in range(0, len(numbers), features.batch_size):
             batch = numbers[start : start + features.batch_size]
-            yield features.plain(batch), features.augmented(batch, rng) if pairs_left > 0 else None
+            yield features.plain(batch), [features.augmented(batch, rng) for _ in range(views * (pairs_left > 0))]
             pairs_left -= len(batch)
