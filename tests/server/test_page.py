@@ -74,7 +74,7 @@ def test_the_prediction_is_one_sorted_list_and_filters_change_only_its_examples(
         assert ("Cannot be ruled out" in row.inner_text()) == is_possible
         nearest = names(model.search(pictures[30], 3, where=f"label={model.classes[number]}"))
         assert examples(row) == nearest * is_possible
-    expect(page.locator("#scale")).to_contain_text("no probability. In this gallery")
+    expect(page.locator("#scale")).to_contain_text("not a probability. In this gallery")
     check_accessibility(page)
 
     before, filters = rows.locator("b").all_text_contents(), ["sex=female", "age>=50"]

@@ -119,6 +119,10 @@ def test_a_match_and_a_prediction_get_maps_that_leave_the_image_visible(visit, a
     row.get_by_text("Why?").click()
     expect(page.locator("#case .note")).to_contain_text(f"speak most for {likeliest}")
     check_styles("#reading", "case")
+    expected = lookalike.load(clinic).evidence(pictures[30], classes="ringed").maps[0]
+    assert np.allclose(
+        get(address, f"cases/{case_id(pictures[30])}/evidence", name="ringed")["map"], expected, atol=1e-4
+    )
 
 
 def test_a_series_opens_on_the_slice_that_matched_and_takes_a_window(visit, of_scans, scans):

@@ -100,8 +100,12 @@ def test_unticked_cases_stay_unticked_and_a_lasso_asks_before_it_replaces_labels
     expect(page.locator("#lassoed .card")).to_have_count(12)
     for box in page.locator("#lassoed .card:has-text('Spot') .tick input").all()[:2]:
         box.uncheck()
-    with page.expect_response(lambda response: "/layout?" in response.url):
-        page.locator("#map-view .sort").select_option("column:sex")
+    (network := Network(page, "/layout?")).mode = "fail"
+    page.locator("#map-view .sort").select_option("column:size")
+    expect(page.locator("#map-status")).to_have_text("The map could not be loaded.")
+    network.mode = "hold"
+    page.locator("#map-view .sort").select_option("column:sex")
+    network.release()
     expect(page.locator("#legend")).to_contain_text("female")
     expect(tray).to_have_text("125 cases selected")
 

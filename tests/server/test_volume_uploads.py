@@ -4,6 +4,7 @@ import io
 import zipfile
 
 import httpx
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 from visiting import results
@@ -37,7 +38,10 @@ def test_an_upload_finds_what_its_files_find_and_is_embedded_once(address, studi
     best = client.post("api/search", content=content).json()["neighbours"][0]
     assert best["similarity"] == pytest.approx(expected["similarity"], abs=1e-4)
     assert best["best_image_title"] == expected["parts"][0]["title"]
+    evidence = lookalike.load(studies_run).evidence(query, classes="b")
     monkeypatch.delattr(Encoder, "encode_case")
+    mapped = client.post("api/evidence", content=content, params={"name": "b"}).json()
+    assert mapped["image"] == evidence.image["number"] and np.allclose(mapped["map"], evidence.maps[0], atol=1e-4)
     why = client.post(f"api/explain/{best['id']}", content=content).json()
     assert why["similarity"] == pytest.approx(best["similarity"], abs=1e-3) and why["query_image"] < 16
     display = client.post("api/display", content=content).json()

@@ -62,7 +62,7 @@ class Service:
             class_names=ClassNames.read(self._searcher.run.model).of([*filters.choices("label"), *classes]),
             label_kind=self._searcher.kind.name,
             classes=classes,
-            group_noun=group_noun(self._grouped_by),
+            group_noun=_word_for_groups(self._grouped_by),
             most_upload_bytes=most_upload_bytes,
             has_masks=self._has_masks,
             hides_names=self.names.are_hidden,
@@ -81,6 +81,12 @@ class Service:
             return choices if len(choices) <= _MOST_LISTED_VALUES else None, filters.range(column)
 
         return self._memo.get(column, filters.state_of(column), control)
+
+
+def _word_for_groups(grouped_by: str) -> str:
+    """Return what the groups are, such as "patient", or "patient or study" if their ids have several sources."""
+    nouns = dict.fromkeys(map(group_noun, grouped_by.split(", then ")))
+    return "group" if "group" in nouns else " or ".join(nouns)
 
 
 class Browsing:

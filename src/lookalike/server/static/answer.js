@@ -107,7 +107,8 @@ function classList(search) {
   const inSight = isNarrow() ? ROWS_IN_SIGHT.phone : Math.min(ROWS_IN_SIGHT.most, Math.max(ROWS_IN_SIGHT.fewest, needed));
   const folded = names.slice(inSight), alsoPossible = folded.filter((name) => possible.includes(name));
   const rows = (part, start) => element("ol", { className: "classes", start }, ...part.map((name) => row(name, search)));
-  const foldedTitle = `${folded.length} less likely ${folded.length > 1 ? `${noun}${hasFindings() ? "s" : "es"}` : noun}${alsoPossible.length ? `, of which ${alsoPossible.length} cannot be ruled out` : ""}`;
+  const ruledOut = !alsoPossible.length ? "" : alsoPossible.length < folded.length ? `, of which ${alsoPossible.length} cannot be ruled out` : ", which cannot be ruled out";
+  const foldedTitle = `${folded.length} less likely ${folded.length > 1 ? `${noun}${hasFindings() ? "s" : "es"}` : noun}${ruledOut}`;
   const examples = !search.filters.length ? "" : search.options.where.some((one) => one.startsWith("label")) ? " that pass your filters, except the filter by label" : " that pass your filters";
   const meaning = `“Cannot be ruled out” is set so that it marks ${hasFindings() ? "a finding that is present" : "the true class"} ${100 * LEVEL}% of the time${answer.frames ? " for a single frame" : ""}.`;
   const isOvertaken = needed > possible.length;
@@ -118,7 +119,7 @@ function classList(search) {
     rows(names.slice(0, inSight), 1),
     folded.length > 0 && element("details", { className: "folded" }, element("summary", { key: "further" }, foldedTitle), rows(folded, inSight + 1)),
     grade !== null && hint(`The expected grade is ${grade.toFixed(1)}.`),
-    basis([meaning, ...(isOvertaken ? [`Each ${noun} has its own threshold, so a less likely one can be marked while a likelier one is not.`] : []), ...answer.notes]),
+    basis([meaning, ...(isOvertaken ? [`Each ${noun} has its own threshold, which is lower if the ${noun} is easily missed. So one ${noun} can be marked while a likelier one is not.`] : []), ...answer.notes]),
   ];
 }
 
@@ -136,7 +137,7 @@ function predictedValue({ found: { answer } }) {
 function tally(neighbours) {
   const counts = Map.groupBy(neighbours.flatMap(({ label }) => partsOf(label)), (part) => part);
   const words = [...counts].sort(([, a], [, b]) => b.length - a.length).map(([part, own]) => `${className(part)} (${own.length})`);
-  return words.length ? [heading("Labels of the similar cases", `This is a count, and no probability. ${info.classes.length ? "For probabilities, run “lookalike predict” once with this run, and reload." : "This model learned no classes."}`), element("p", {}, `Among the ${counted(neighbours.length, "similar case")}: ${words.join(", ")}.`)] : [];
+  return words.length ? [heading("Labels of the similar cases", `This is a count, and not a probability. ${info.classes.length ? "For probabilities, run “lookalike predict” once with this run, and reload." : "This model learned no classes."}`), element("p", {}, `Among the ${counted(neighbours.length, "similar case")}: ${words.join(", ")}.`)] : [];
 }
 
 export function answerInWords(answer) {

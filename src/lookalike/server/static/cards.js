@@ -12,7 +12,9 @@ let hasShape = false;
 export const previewOf = (id) => `api/cases/${encodeURIComponent(id)}/preview`;
 export const nameOf = (one) => one.name ?? `case ${one.id.slice(0, 6)}`;
 export const columnsOf = (one) => Object.entries(one.columns).filter(([, value]) => value).map(([name, value]) => `${name}: ${plain(value)}`);
-export const factsInWords = (one) => [one.group && `${info.group_noun}: ${one.group}`, ...columnsOf(one)].filter(Boolean).join(" · ");
+/** A hashed id, such as patient-3f9a, already says what it is. */
+const groupInWords = ({ group }) => (/^(patient|study|series)-/.test(group) ? group : `${info.group_noun}: ${group}`);
+export const factsInWords = (one) => [one.group && groupInWords(one), ...columnsOf(one)].filter(Boolean).join(" · ");
 
 /** The route and the parameters of a case's picture. For a search result, it is the image that matched. */
 export function pictureOf(one, mask = null) {

@@ -40,8 +40,8 @@ export function partsOf(label) {
 
 const nameOf = (part) => classNames.get(part) ?? (/^-?[\d.]+$/.test(part) ? `${NOUNS[info.label_kind]} ${plain(part)}` : part);
 export const className = (label) => partsOf(label).map(nameOf).join(", ") || "No label";
-/** The server's notes list classes by their labels after a colon. Give those classes their full names. */
-export const withClassNames = (note) => note.replace(/(?<=: .*)(?<=: |, | and )[^,:]+?(?=,| and |\.(?: |$))/g, (label) => classNames.get(label) ?? label);
+/** Give a note from the server the page's word for a group, and the full names of the classes that follow a colon. */
+export const inPageWords = (note) => note.replace("patient or group", info.group_noun).replace(/(?<=: .*)(?<=: |, | and )[^,:]+?(?=,| and |\.(?: |$))/g, (label) => classNames.get(label) ?? label);
 export const columnName = (column) => (column === "group" ? info.group_noun : column);
 export const valueName = (column, value) => (column === "label" ? className(value) : plain(value) || "(blank)");
 

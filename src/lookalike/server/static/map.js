@@ -14,7 +14,7 @@ import { chooseThumbnails, clearThumbnails, drawThumbnails, thumbnailAt } from "
 
 const REACH = 14, NOTHING = { ids: [], x: [], y: [], shelf: [], shelves: [] };
 const canvas = byId("map"), camera = new Camera(canvas, { draw, settled, tap, margin: 30 });
-let points = NOTHING, colours = [NO_COLOUR], isLit = null, pointed = null, layouts = 0, lassoed = [];
+let points = NOTHING, colours = [NO_COLOUR], isLit = null, pointed = null, layouts = 0, lassoed = [], hasFailed = false;
 
 const placeOf = (point) => [points.x[point], points.y[point]];
 const hasThumbnails = () => byId("thumbnails").ariaPressed === "true";
@@ -93,7 +93,11 @@ const load = latest(async (signal, asked) => {
     byId("map-status").textContent = found.total ? `${sample}${counted(found.total, "case")}. Each dot is one case. Click it to find similar cases.${several}` : "No case passes the filters.";
   } finally {
     if (!signal.aborted) {
-      if (found === NOTHING) byId("map-status").textContent = "";
+      hasFailed = found === NOTHING;
+      if (hasFailed) {
+        byId("map-status").textContent = "The map could not be loaded.";
+        layOut.forget();
+      }
       pointAt(null);
       clearThumbnails();
       points = { ...found, x: Float32Array.from(found.x), y: Float32Array.from(found.y), shelf: Int8Array.from(found.shelf) };
@@ -120,16 +124,21 @@ function drawLegend(shelves) {
 // Only a new lasso, or a choice in the legend, selects cases. Anything else would tick again what the user has unticked.
 const selectLassoed = whenChanged((lasso) => lasso && select(lassoed));
 
+function keepLassoed(ids, lasso) {
+  const before = lassoed, within = new Set(lassoed = ids ?? []);
+  showLassoed(ids);
+  // A case that a filter has hidden must not be labelled unseen.
+  deselect(before.filter((id) => !within.has(id)));
+  if (points.ids.length) selectLassoed(lasso);
+}
+
 /** Highlight the cases that are chosen by the legend and by the lasso. */
 const light = whenChanged((key, lasso) => {
   const shelf = points.shelves.findIndex((one) => one.key === key), outline = numbersIn(lasso);
   const passes = (point) => (shelf < 0 || points.shelf[point] === shelf) && (!outline || isInside(outline, ...placeOf(point)));
   isLit = shelf >= 0 || outline ? Uint8Array.from(points.ids, (_, point) => passes(point)) : null;
-  const before = lassoed, within = new Set(lassoed = outline ? points.ids.filter((_, point) => isLit[point]) : []);
-  showLassoed(outline && lassoed);
-  // A case that a filter has hidden must not be labelled unseen.
-  deselect(before.filter((id) => !within.has(id)));
-  if (points.ids.length) selectLassoed(lasso);
+  if (hasFailed) showLassoed(null); // The selection stays, so that a passing fault does not lose it.
+  else keepLassoed(outline && points.ids.filter((_, point) => isLit[point]), lasso);
   drawLegend(points.shelves);
   camera.moveTo(camera.centre);
 });

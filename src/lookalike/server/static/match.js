@@ -5,7 +5,7 @@ import { HeatMap } from "./heat.js";
 import { className } from "./info.js";
 
 const MARK = "#00ffb3", EVIDENCE = "finding:";
-const HELP = "Yellow marks the regions that add most to the similarity, and blue those that lower it. Point at a region to see its best matches in the other image.";
+const HELP = "Yellow marks the regions that add most to the similarity, and blue those that lower it. A thicker line or a stronger colour means more. Point at a region to see its best matches in the other image.";
 
 const shownFinding = () => (byId("shown").value.startsWith(EVIDENCE) ? byId("shown").value.slice(EVIDENCE.length) : null);
 

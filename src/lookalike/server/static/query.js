@@ -46,7 +46,7 @@ const loadFacts = latest(async (signal, id) => {
   facts = await getJson(caseRoute(id), {}, { signal });
   byId("query-title").textContent = nameOf(facts);
   byId("query-facts").replaceChildren(
-    element("p", {}, ...classDots(facts.label), facts.label ? `Labelled ${className(facts.label)}` : "No label"),
+    element("p", { hidden: !("label" in info.filters || labels) }, ...classDots(facts.label), facts.label ? `Labelled ${className(facts.label)}` : "No label"),
     element("p", { className: "hint" }, factsInWords(facts)),
   );
   redraw(byId("query-label"), [labels && labelForm(`query ${id}`, () => [id], { isLabelShown: true })]);

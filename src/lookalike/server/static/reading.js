@@ -26,7 +26,7 @@ let explained = null;
 function legend(name, { from_preview }) {
   const meaning = hasNumbers() ? "Yellow marks the regions that raise the predicted value most, and blue those that lower it." : `Yellow marks the regions that speak most for ${className(name)}, and blue those that speak against it.`;
   const source = from_preview ? " The original file is not available, so the map is made from the preview." : "";
-  return `${meaning} The map is a hint, and no outline of a finding: the prediction also uses the image as a whole.${source}`;
+  return `${meaning} A thicker line or a stronger colour means more. The map is a hint, and does not outline a finding: the prediction also uses the image as a whole.${source}`;
 }
 
 const load = latest(async (signal, subject, name, number) => {

@@ -7,7 +7,7 @@ import { card, columnsOf, nameOf } from "./cards.js";
 import { concepts } from "./concepts.js";
 import { button, byId, counted, element, fixed, redraw, whenChanged } from "./dom.js";
 import { filtersInWords } from "./filters.js";
-import { hasGroups, info, revision, withClassNames } from "./info.js";
+import { hasGroups, info, inPageWords, revision } from "./info.js";
 import { showError } from "./notices.js";
 import { asking, currentQuery, showQuery } from "./query.js";
 import { UNFAMILIAR } from "./record.js";
@@ -45,7 +45,7 @@ function result(one, index) {
 /** Show the gallery's typical similarities. They apply only to a search that has not been steered. */
 function showScale() {
   const usual = scale?.nearest != null && !shown?.steering.length ? ` In this gallery, a case and its closest match usually score ${fixed(scale.nearest)}, and two random cases ${fixed(scale.random)}.` : "";
-  byId("scale").textContent = shown?.found.neighbours.length ? `Similarity runs from −1 to 1, and is no probability.${usual}` : "";
+  byId("scale").textContent = shown?.found.neighbours.length ? `Similarity runs from −1 to 1, and is not a probability.${usual}` : "";
 }
 
 const loadScale = latest(async (signal) => {
@@ -94,7 +94,7 @@ const search = latest(async (signal) => {
   byId("found").ariaBusy = String(Boolean(shown));
   try {
     const found = await getJson(...asking(asked.query, "search", { signal })({ ...asked.focus, ...asked.options, per_class: PER_CLASS, level: LEVEL }));
-    for (const part of [found, found.answer].filter(Boolean)) part.notes = part.notes.map(withClassNames);
+    for (const part of [found, found.answer].filter(Boolean)) part.notes = part.notes.map(inPageWords);
     show(Object.freeze({ ...asked, found, summary: summaryOf(asked, found) }));
     updateScale(info.cases);
   } catch (error) {

@@ -61,7 +61,7 @@ export class SlideView {
     const isOwn = ({ box }) => String(box) === String(own);
     Object.assign(pen, { font: "bold 12px sans-serif", textBaseline: "bottom" });
     for (const mark of [...marks.filter((one) => !isOwn(one)), ...(own ? [marks.find(isOwn) ?? { box: own }] : [])]) {
-      const [left, top, width, height] = this.#onScreen(mark.box), colour = isOwn(mark) ? "#00382a" : "#0050c8";
+      const [left, top, width, height] = this.#onScreen(mark.box), colour = isOwn(mark) ? "#00382a" : "#00796b";
       Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: isOwn(mark) ? 3 : 2 }).strokeRect(left, top, width, height);
       if (!mark.rank || left + width < 0 || top + height < 0) continue;
       // A mark that reaches beyond the view's upper or left edge keeps its number in sight.

@@ -131,6 +131,7 @@ export class Viewer extends EventTarget {
   explain(explanation, note = "", best = this.#best) {
     [this.#explanation, this.#best, this.#part("note").textContent] = [explanation, explanation?.shares ? best : null, note];
     if (this.#wanted) this.steps.show(this.#wanted, explanation?.shares, this.#best);
+    this.#describe();
     this.redraw();
   }
 
@@ -193,9 +194,16 @@ export class Viewer extends EventTarget {
   #arrive(shown) {
     this.#shown = shown;
     this.#part("place").textContent = !shown ? "" : shown.isWhole ? `Whole slide, with ${this.display.images.toLocaleString("en")} tiles` : positionInWords(this.display, shown);
-    this.#part("caveat").textContent = this.cut ? CUT : "";
+    this.#describe();
     this.redraw();
     this.dispatchEvent(new Event("shown"));
+  }
+
+  /** Say what a computed plane is, or what the boxes on a slide mean. */
+  #describe() {
+    const numbered = this.#explanation?.shares ? "the tiles that add most" : "results on this slide", onSlide = this.#slide && this.#shown;
+    const boxes = onSlide ? [!this.#shown.isWhole && "The dark box is this tile.", this.#marks().length && `Numbered boxes are ${numbered}. Click one to open it.`] : [];
+    this.#part("caveat").textContent = this.cut ? CUT : boxes.filter(Boolean).join(" ");
   }
 
   /** Where the image on show lies in the world. */
