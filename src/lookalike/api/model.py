@@ -472,7 +472,7 @@ class Model:
     def segment(self) -> Segmentation:
         """The run's segmenter, which learns masks from class labels or from drawn masks.
 
-        Its methods are `train`, `mask`, `probability`, `predict`, `evaluate` and `compare`.
+        Its methods are `train`, `mask`, `probability`, `predict`, `export`, `evaluate` and `compare`.
         """
         return Segmentation(self._run, device_of(self._encoder))
 

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, get_args
 
 import numpy as np
@@ -25,9 +27,11 @@ from lookalike.config.options import (
     data_settings,
     segmenter_settings,
 )
+from lookalike.console import warn
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.cases import CaseKind, is_dicom_file
 from lookalike.data.reading import read_image_or_dataset
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.inference.model_folder import read_description
 from lookalike.io.files import absolute, is_image, walk
 from lookalike.io.frames import warn_if_more_frames
@@ -36,6 +40,7 @@ from lookalike.io.pictures import read_picture
 from lookalike.storage.run_folder import RunFolder, cache_of
 
 if TYPE_CHECKING:
+    from lookalike.segment.accepted import RunMasks
     from lookalike.segment.prediction import MaskPredictor, Outliner
 
 
@@ -44,7 +49,6 @@ class Segmentation:
 
     def __init__(self, run: RunFolder, device: str | None) -> None:
         self._run, self._device = run, device
-        self._loaded: tuple[int | None, MaskPredictor] | None = None
 
     @with_options
     def train(
@@ -53,6 +57,7 @@ class Segmentation:
         *,
         learn_from: AnyPath | None = None,
         structures: Sequence[str] | str = (),
+        accepted: bool = True,
         sharpen: bool = False,
         device: str | None = "same",
         settings: Mapping[str, Any] | None = None,
@@ -67,6 +72,7 @@ class Segmentation:
             learn_from: A folder of true masks to learn from, however few. Masks of test images are never learned from.
             structures: The structures to learn, each as a name or with its value in the masks, such as
                 `["liver=1", "tumour=2"]`. By default they are found in the masks.
+            accepted: Also learn from the masks that were accepted on the page of `serve --edit`.
             sharpen: Let SAM sharpen the proxy masks. This needs the extra `sam`.
             device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. The default is the model's device, and `None`
                 chooses the fastest available device.
@@ -82,6 +88,7 @@ class Segmentation:
 
         overrides, job = {**(settings or {}), **segmenter_settings(options)}, self._job(device, options)
         overrides |= {key: value for key, value in (("structures", _names(structures)), ("sharpen", sharpen)) if value}
+        overrides |= {} if accepted else {"accepted": False}
         return train_segmenter(
             self._run, optional_path(masks), overrides, job, resume, started, optional_path(learn_from)
         )
@@ -156,8 +163,7 @@ class Segmentation:
         from lookalike.segment.mask_files import MaskWriter
         from lookalike.segment.mask_folder import MaskFolder
 
-        if format not in (None, *get_args(MaskFormat)):
-            raise LookalikeError(f"There is no format {format!r}. Choose from: {some_of(get_args(MaskFormat))}.")
+        _check_format(format)
         outliner: Outliner
         if is_prompted := box is not None or len(click) or len(click_outside):
             from lookalike.segment.prompts import PromptedOutliner
@@ -190,6 +196,39 @@ class Segmentation:
             )
         folder = MaskFolder(absolute(out), source, [case.path for case in dataset.cases], overwrite)
         return MaskWriter(outliner, folder, format, overlays, probabilities).write(dataset)
+
+    def export(self, out: AnyPath, *, format: MaskFormat | None = None, overwrite: bool = False) -> list[dict[str, Any]]:
+        """Write the masks that were accepted on the page of `serve --edit` as files, with a table of their sizes.
+
+        Args:
+            out: The folder to write the masks to. It must lie outside the images' folders.
+            format: The masks' format, as for `predict`.
+            overwrite: Replace earlier masks in `out`.
+
+        Returns:
+            The same rows as `predict` returns.
+        """
+        from lookalike.api.opening import open_encoder
+        from lookalike.gallery.store import Gallery
+        from lookalike.segment.accepted import AcceptedOutliner
+        from lookalike.segment.mask_files import MaskWriter
+        from lookalike.segment.mask_folder import MaskFolder
+
+        _check_format(format)
+        self._run.require_model()
+        accepted, structures = self._masks.all_accepted(), self._masks.latest_structures()
+        usable = [key for key, masks in accepted.items() if all(one.outlines(structures) for one in masks.values())]
+        encoder = open_encoder(self._run.model, self._device)
+        found = Gallery(self._run.gallery, encoder.identity).cases_with("digest", usable)
+        if not (cases := [Case(Path(one.path), digest=one.digest, images=one.images) for one in found]):
+            raise LookalikeError("No case of the gallery has an accepted mask. Accept some with `serve --edit`.")
+        if count := len(accepted) - len({case.digest for case in cases}):
+            warn(f"Leaving out {counted(count, 'case')} whose mask has other structures, or that left the gallery.")
+        if any(case.images for case in cases):
+            warn("In a case of many images, the images without an accepted mask are written as empty.")
+        outliner = AcceptedOutliner(self._masks, encoder.views.settings, {case.path: case.digest for case in cases})
+        folder = MaskFolder(absolute(out), self._run.split, [case.path for case in cases], overwrite)
+        return MaskWriter(outliner, folder, format, overlays=False, probabilities=False).write(Dataset(cases))
 
     @with_options
     def evaluate(
@@ -297,14 +336,19 @@ class Segmentation:
             overwrite=options.get("overwrite", False),
         )
 
-    def _segmenter(self) -> "MaskPredictor":
-        """Return the run's segmenter, and load it again if its file has been replaced since the last call."""
-        from lookalike.segment.prediction import open_mask_predictor
+    @cached_property
+    def _masks(self) -> "RunMasks":
+        from lookalike.segment.accepted import RunMasks
 
-        stamp = self._run.segmenter.stat().st_ctime_ns if self._run.segmenter.exists() else None
-        if self._loaded is None or self._loaded[0] != stamp:
-            self._loaded = stamp, open_mask_predictor(self._run, self._device)
-        return self._loaded[1]
+        return RunMasks(self._run, self._device)
+
+    def _segmenter(self) -> "MaskPredictor":
+        return self._masks.segmenter()
+
+
+def _check_format(format: str | None) -> None:
+    if format not in (None, *get_args(MaskFormat)):
+        raise LookalikeError(f"There is no format {format!r}. Choose from: {some_of(get_args(MaskFormat))}.")
 
 
 def _names(given: Sequence[str] | str) -> list[str]:

@@ -103,10 +103,11 @@ def _check_target(run: RunFolder, target: RunFolder, overwrite: bool) -> None:
         raise LookalikeError(f"{target.path} already exists, and is not a shared copy. Give -o a new folder.")
     if not overwrite:
         raise LookalikeError(f"{target.path} already exists. Choose another -o, or pass --overwrite.")
-    ours = {entry.name for entry in vars(target).values()} - {target.label_edits.name} | {LOCK, CACHE_RECORD}
+    edits = {target.label_edits.name, target.mask_edits.name}
+    ours = {entry.name for entry in vars(target).values()} - edits | {LOCK, CACHE_RECORD}
     if added := sorted(entry.name for entry in target.path.iterdir() if entry.name not in ours):
         raise LookalikeError(
-            f"Replacing {target.path} would delete labels or files that were added to it: {some_of(added)}. Move "
+            f"Replacing {target.path} would delete labels, masks or files that were added to it: {some_of(added)}. Move "
             "them away, or choose another -o."
         )
 

@@ -1,7 +1,7 @@
 """The `segment` commands."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from cyclopts import App, Parameter
 
@@ -46,6 +46,9 @@ def train(
         ),
     ] = None,
     structures: arg.Names = None,
+    accepted: Annotated[
+        bool, Parameter(help="Also learn from the masks that were accepted on the page of serve --edit.")
+    ] = True,
     sharpen: Annotated[
         bool, Parameter(negative="", help="Let SAM sharpen the proxy masks. This needs the extra sam.")
     ] = False,
@@ -73,6 +76,7 @@ def train(
         masks,
         learn_from=learn_from,
         structures=arg.listed(structures),
+        accepted=accepted,
         sharpen=sharpen,
         settings=arg.parse_assignments(settings),
         resume=resume,
@@ -137,9 +141,27 @@ def predict(
         overwrite=overwrite,
         **options,
     )
-    note(f"Wrote {counted(len({row['mask'] for row in rows}), 'mask')} to {out}")
-    if json:
-        print_json(rows)
+    _tell_written(rows, out, json)
+
+
+@app.command
+def export(
+    run: arg.Run,
+    /,
+    *,
+    out: arg.Out,
+    format: MaskFormat | None = None,
+    overwrite: arg.Overwrite = False,
+    json: arg.Json = False,
+) -> None:
+    """Write the masks that were accepted on the page of serve --edit as files, and their sizes in mask-sizes.csv.
+
+    Parameters
+    ----------
+    format
+        The masks' format. The default is png for images and nifti for volumes.
+    """
+    _tell_written(_segmentation(run, "cpu").export(out, format=format, overwrite=overwrite), out, json)
 
 
 @app.command
@@ -236,6 +258,12 @@ def compare(
         return
     print_table(mask_comparison_table(result))
     print("\n".join([*mask_comparison_warnings(result), *mask_comparison_remarks(result)]))
+
+
+def _tell_written(rows: list[dict[str, Any]], out: Path, json: bool) -> None:
+    note(f"Wrote {counted(len({row['mask'] for row in rows}), 'mask')} to {out}")
+    if json:
+        print_json(rows)
 
 
 def _numbers(text: str, flag: str) -> list[float]:

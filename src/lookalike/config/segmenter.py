@@ -50,6 +50,8 @@ class SegmentSettings(Settings):
     """The structures to learn, each as a name or as `name=value`. By default they are found in the masks."""
     sequence: str | None = None
     """The sequence to segment in a study that has several. The default is the model's first sequence."""
+    accepted: bool = True
+    """Whether to learn from the masks that were accepted on the web page."""
     sharpen: bool = False
     """Whether SAM outlines the objects of the proxy masks again."""
     image_size: ImageSize | None = None

@@ -1,6 +1,6 @@
 """The drawn masks that a segmenter learns from: which cases may give one, and which are held out for validation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,8 +13,8 @@ from lookalike.data.dataset import Case, Dataset
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.io.archives import file_of
-from lookalike.io.masks import Regions
 from lookalike.io.structures import Structure, parse_structures, structures_listed_beside
+from lookalike.segment.accepted import AcceptedMask
 from lookalike.segment.truths import GroundTruth, TrueMasks, read_masks
 from lookalike.storage.run_folder import RunFolder
 
@@ -30,10 +30,10 @@ class Drawings:
     """Where the drawn masks are."""
 
     folder: Path | None
-    accepted: Mapping[str, Callable[[tuple[int, int]], Regions]] = field(default_factory=dict)
+    accepted: Mapping[str, Mapping[int, AcceptedMask]] = field(default_factory=dict)
     """The masks that were accepted on the web page, as `GroundTruth` takes them."""
     structures: tuple[Structure, ...] = ()
-    """The structures of the segmenter under which those masks were accepted."""
+    """The structures that the latest of those masks outlines."""
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,8 @@ def read_drawings(
     Without it the validation split is left alone, since its masks come from --masks.
     """
     assert settings.image_size
-    listed = structures_listed_beside(drawings.folder) if drawings.folder else list(drawings.structures)
-    structures = parse_structures(settings.structures) or listed or None
+    listed = structures_listed_beside(drawings.folder) if drawings.folder else []
+    structures = parse_structures(settings.structures) or listed or list(drawings.structures) or None
     truths = GroundTruth(
         dataset,
         drawings.folder,
@@ -98,6 +98,11 @@ def read_drawings(
     is_test = np.isin(digests, digests[splits == "test"])
     if count := len(truths.again().listed(np.flatnonzero(is_test))):
         note(f"Leaving out {counted(count, 'mask')} of test images, which are never learned from.")
+    if count := len(drawings.accepted.keys() - set(digests.tolist())):
+        warn(
+            f"Leaving out the accepted masks of {counted(count, 'case')}. Their files are missing or have changed, or "
+            "share a group with a validation or test image."
+        )
     allowed = np.flatnonzero(~is_test & ((splits != "val") | holds_out))
     masks = read_masks(truths, truths.listed(allowed), images, settings.image_size)
     truths.tell_unusable(len(masks), "images outside the test split", expects_all=False)
@@ -109,6 +114,8 @@ def read_drawings(
     learned, undrawn = masks.of_cases(cases[~is_held[cases]]), ~is_test & ~is_held & (splits != "val")
     undrawn[cases] = False
     names = [structure.name for structure in truths.structures or ()]
+    if count := sum(dataset.cases[row].digest in drawings.accepted for row in masks.cases):
+        note(f"Using the masks that were accepted on the page for {counted(count, 'case')}.")
     note(
         f"Learning from {counted(len(learned.cases), 'drawn mask')}{f' of {some_of(names)}' * bool(names)}."
         + f" {counted(int(is_held[cases].sum()), 'more is', 'more are')} held out for validation." * bool(len(held))
@@ -123,6 +130,7 @@ def _check_contents(masks: TrueMasks, truths: GroundTruth, labels: np.ndarray, b
         raise LookalikeError(
             f"No drawn mask outside the test split shows an object at the U-Net's image size. Check {_FLAG} and "
             "--structures, or raise --image-size if the objects are tiny."
+            + " To train without the masks that were accepted on the page, pass --no-accepted." * bool(truths.accepted)
         )
     if absent := [
         s.name

@@ -33,6 +33,7 @@ from lookalike.networks.devices import Runtime, choose_runtime
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.network import Network
 from lookalike.networks.saving import load_network
+from lookalike.segment.accepted import RunMasks
 from lookalike.segment.drawings import Drawings, add_gallery_cases, read_drawings
 from lookalike.segment.maps import AttentionMaps, fit_evidence
 from lookalike.segment.prediction import Record
@@ -245,11 +246,15 @@ def train_unet(
         masks = masks or (Path(checkpoint["masks"]) if checkpoint["masks"] else None)
         learn_from = learn_from or (Path(checkpoint["learn_from"]) if checkpoint.get("learn_from") else None)
 
-    drawings = Drawings(learn_from) if learn_from else None
+    run_masks = RunMasks(run, None)
+    accepted = run_masks.all_accepted() if request.accepted else {}
+    structures = run_masks.latest_structures() if accepted else ()
+    drawings = Drawings(learn_from, accepted, structures) if learn_from or accepted else None
     if not drawings and not run.read_manifest().history:
         raise LookalikeError(
             f"Without drawn masks, a segmenter needs a run that was trained on labels, but {run.path} was not. Pass "
-            "--learn-from with a folder of a few masks, or train a run on labelled images first."
+            "--learn-from with a folder of a few masks, draw some with `lookalike serve --edit`, or train a run on "
+            "labelled images first."
         )
     setup = prepare(run, request, masks, cache_of(run, options.get("cache_dir")), options.get("device"), drawings)
     trainer, deadline, fingerprint = setup.trainer, started + seconds_for_training(request), setup.fingerprint()

@@ -1,6 +1,6 @@
 """A segmenter's description, and predicting masks with a run's segmenter, which needs no PyTorch on a CPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -27,6 +27,7 @@ from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
 
 DESCRIPTION_FILE = "segmenter.json"
+_SHARE_OF_A_SPECK = 0.002
 
 
 class CrossValidation(Settings):
@@ -95,8 +96,8 @@ class Outliner:
     """Whether the slices of a series must be shown as single files would be."""
     is_automatic = True
 
-    def of_pictures(self, pictures: Sequence[Picture]) -> np.ndarray:
-        """Return each structure's probabilities in each picture, as (B, K, h, w)."""
+    def of_pictures(self, pictures: Sequence[Picture]) -> Iterable[np.ndarray]:
+        """Return each structure's probabilities (K, h, w) in each picture."""
         raise NotImplementedError
 
     def of_slices(self, slices: Slices) -> Iterator[np.ndarray | None]:
@@ -146,6 +147,19 @@ class MaskPredictor(Outliner):
         while batch := list(islice(images, batch_size_for(self.views))):
             found = iter(self.per_structure(shown) if (shown := list(filter(None, batch))) else ())
             yield from (None if image is None else next(found) for image in batch)
+
+    def doubt(self, probabilities: np.ndarray, label: str) -> float:
+        """Return how doubtful the mask with these probabilities (K, h, w) is, from 0 to 1, in an image of this class.
+
+        The doubt is 1 minus the Dice between the masks at a lenient and at a strict threshold, for the worst structure.
+        It is 1 if a single image's class and its mask disagree about whether there is an object.
+        """
+        background = self.description.settings.background_class
+        is_known = background and label and self.learned_from_files
+        if is_known and (probabilities.max() > self.threshold) == (label == background):
+            return 1.0
+        lenient, strict = ((probabilities > t).mean(axis=(1, 2)) for t in (self.threshold / 3, (2 + self.threshold) / 3))
+        return float(((lenient - strict) / (lenient + strict + _SHARE_OF_A_SPECK)).max())
 
     def _run(self, pixels: np.ndarray) -> np.ndarray:
         raise NotImplementedError

@@ -15,14 +15,14 @@ from lookalike.io.masks import at_size
 from lookalike.io.pictures import Picture
 from lookalike.io.reader import UnreadableImage
 from lookalike.segment.prediction import Outliner
-from lookalike.segment.sam import SIDE, Prompt, Sam, require_sam
+from lookalike.segment.sam import SIDE, Embedding, Prompt, Sam, require_sam
 from lookalike.segment.slices import Slices, is_blank
 from lookalike.settings import updated
 
 _MARGIN_OF_A_CARRIED_BOX = 0.05
 # An object has ended if its mask jumps, grows suddenly, or loses most of the contrast that it had to its surroundings.
 _LEAST_SHARE_ON_THE_LAST_MASK, _LEAST_SHARE_OF_CONTRAST, _RING = 0.6, 0.4, 4
-_MOST_PIECES, _LEAST_SHARE_OF_A_PIECE = 3, 0.1
+_MOST_PIECES, _LEAST_SHARE_OF_A_PIECE, _LEAST_SHARE_OF_A_REMAINDER = 3, 0.1, 0.2
 
 
 def prompt_on(
@@ -134,6 +134,30 @@ def probabilities_of(logits: np.ndarray, prompt: Prompt) -> np.ndarray:
         pieces = ndimage.label(values > 0.5)[0]
         values[(pieces > 0) & ~np.isin(pieces, pieces[top : bottom + 1, left : right + 1])] = 0
     return np.asarray(values)
+
+
+def corrected(sam: Sam, embedding: Embedding, mask: np.ndarray, prompt: Prompt) -> np.ndarray:
+    """Return a boolean mask (H, W) after a user's box and clicks.
+
+    The prompt's object is added, and replaces the pieces that reach into its box. A click outside also cuts the object
+    at that point from what remains of the old mask.
+    """
+
+    def outlined(prompt: Prompt) -> np.ndarray:
+        return at_size(probabilities_of(sam.outline(embedding, prompt), prompt), mask.shape) > 0.5
+
+    (height, width), kept = mask.shape, mask.copy()
+    if prompt.box:
+        left, top, right, bottom = (np.array(prompt.box) * (width, height, width, height)).astype(int)
+        pieces = ndimage.label(kept)[0]
+        kept &= ~np.isin(pieces, pieces[top : bottom + 1, left : right + 1])
+    for x, y, is_inside in prompt.clicks:
+        if not is_inside and kept[place := (min(int(y * height), height - 1), min(int(x * width), width - 1))]:
+            piece = (pieces := ndimage.label(kept)[0]) == pieces[place]
+            remains = ndimage.label(piece & ~outlined(Prompt(None, [(x, y, True)])))[0]
+            are_large = np.bincount(remains.ravel()) >= _LEAST_SHARE_OF_A_REMAINDER * piece.sum()
+            kept[piece] = (are_large[remains] & (remains > 0))[piece]
+    return kept | outlined(prompt) if prompt.box or any(click[2] for click in prompt.clicks) else kept
 
 
 def box_around(mask: np.ndarray, margin: float = 0) -> Box:

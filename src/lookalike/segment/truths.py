@@ -25,6 +25,7 @@ from lookalike.io.reader import UnreadableImage
 from lookalike.io.structures import Structure, check_regions, masks_of, structures_found
 from lookalike.io.volume_files import is_volume_file
 from lookalike.metrics.overlap import dice_of, overlap_by_threshold
+from lookalike.segment.accepted import AcceptedMask
 from lookalike.segment.slices import Slices, cached_slices
 
 BATCH = 16
@@ -57,12 +58,12 @@ class GroundTruth:
         sequence: str | None = None,
         flag: str = "--masks",
         among: Iterable[Case] | None = None,
-        accepted: Mapping[str, Callable[[tuple[int, int]], Regions]] | None = None,
+        accepted: Mapping[str, Mapping[int, AcceptedMask]] | None = None,
     ) -> None:
         """Match the files in `folder` to the data set's cases, or only to the cases `among`.
 
-        If `structures` is None, they are still to be found, and `read_masks` does that. `accepted` gives, by an image's
-        digest, a function that returns its mask at a width and height. Such a mask comes before any in the folder.
+        If `structures` is None, they are still to be found, and `read_masks` does that. `accepted` holds masks as
+        `RunMasks.all_accepted` returns them. Such a mask comes before the same image's mask in the folder.
         """
         self.dataset, self.views, self.structures, self.sequence = dataset, views, structures, sequence
         self.unusable: dict[str, str] = {}
@@ -175,7 +176,7 @@ class GroundTruth:
 
     def _of_picture(self, picture: Picture) -> Regions:
         if picture.digest in self.accepted:
-            return self.accepted[picture.digest](picture.size)
+            return self.accepted[picture.digest][0].regions(self.structures or (), picture.size[::-1])
         if not self.masks:
             raise UnusableMask(NO_MASK)
         self._check((regions := self.masks.read(picture.path, picture.size)).marked)
@@ -183,8 +184,23 @@ class GroundTruth:
 
     def _of_case(self, row: int, as_files: bool) -> Iterator[Outlined]:
         case = self.dataset.cases[row]
-        assert isinstance(case.input, CaseFiles) and self.masks
-        files, slices = self._files_of(case), Slices(case.input, self.views, self.sequence, as_files)
+        assert isinstance(case.input, CaseFiles)
+        accepted, files = self.accepted.get(case.digest, {}), []
+        try:
+            files = self._files_of(case)
+        except UnusableMask:
+            if not accepted:
+                raise
+        slices = Slices(case.input, self.views, self.sequence, as_files)
+        if files:
+            yield from (one for one in self._from_files(row, slices, files, as_files) if one.number not in accepted)
+        for index, number in enumerate(slices.numbers):
+            if number in accepted:
+                regions = accepted[number].regions(self.structures or ())
+                yield Outlined(row, number, partial(slices.image, index), regions)
+
+    def _from_files(self, row: int, slices: Slices, files: list[MaskFile], as_files: bool) -> Iterator[Outlined]:
+        assert self.masks
         if not slices.volumes:
             yield from self._of_single_files(row, slices)
             return
@@ -315,7 +331,8 @@ def read_masks(truths: GroundTruth, rows: Sequence[int], images: ImageCache, siz
             ]
             advance(1)
     if truths.structures is None:
-        truths.structures = structures_found([keys[row] for row in truths.usable(keys)])
+        in_files = [row for row in truths.usable(keys) if truths.dataset.cases[row].digest not in truths.accepted]
+        truths.structures = structures_found([keys[row] for row in in_files])
         for row in keys:
             try:
                 check_regions(keys[row], truths.structures)

@@ -38,7 +38,7 @@ _ENTRY = re.compile(
     r"|\.[0-9a-f]{12}\.partial(\.html|\.csv|\.sqlite)?"
 )
 _RECORDS, KEY_BYTES = ".sqlite", 16
-LABEL_EDITS = "label-edits.jsonl"
+LABEL_EDITS, MASK_EDITS = "label-edits.jsonl", "mask-edits.jsonl"
 _GALLERY = "gallery"
 """The kind of entry that holds a gallery of `serve DATA`. It is the only kind that is a folder and not a file."""
 _LEASES = ".leases"

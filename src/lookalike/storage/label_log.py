@@ -22,8 +22,6 @@ from lookalike.storage.cache import LABEL_EDITS as LABEL_EDITS
 from lookalike.storage.cache import cache_holding
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
-_LOCK, _KIND = ".label-edits.lock", "label edits"
-
 
 @dataclass(frozen=True)
 class Edit:
@@ -64,8 +62,10 @@ class LabelLog:
     Writers use a separate lock for the log, since `index` may hold the run's lock for hours. Readers need no lock.
     """
 
+    _FILE, _KIND, _NOUN = LABEL_EDITS, "label edits", "labels"
+
     def __init__(self, run: Path) -> None:
-        self._file, self._threads = run / LABEL_EDITS, threading.RLock()
+        self._file, self._threads = run / self._FILE, threading.RLock()
         self._labels: dict[str, str] | None = None
         self._start_over(b"")
 
@@ -127,29 +127,33 @@ class LabelLog:
         if not self._file.exists():
             return
         with self._writing():
-            lines = [_new_header(self._last)]
+            lines = [_new_header(self._KIND, self._last)]
             for edit in self._standing.values():
                 kept = {
-                    label: [digest for digest in labelled if digest not in digests]
+                    label: [digest for digest in labelled if self._case_of(digest) not in digests]
                     for label, labelled in edit.pictures.items()
                 }
                 if kept := {label: labelled for label, labelled in kept.items() if labelled}:
                     lines.append(_line(vars(edit) | {"pictures": kept}))
             write_bytes(self._file, b"".join(lines))
 
+    def _case_of(self, key: str) -> str:
+        """Return the digest of the case that a key of the log belongs to."""
+        return key
+
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            with FileLock(self._file.with_name(_LOCK)), self._threads:
+            with FileLock(self._file.with_name(f".{self._file.stem}.lock")), self._threads:
                 self._catch_up()
                 make_private(self._file.parent)
                 yield
         except OSError as error:
-            raise LookalikeError(Message(f"Cannot save the labels: {error.strerror}.", [self._file])) from error
+            raise LookalikeError(Message(f"Cannot save the {self._NOUN}: {error.strerror}.", [self._file])) from error
 
     def _append(self, record: dict[str, Any]) -> None:
         if not self._header:
-            write_bytes(self._file, _new_header(0))
+            write_bytes(self._file, _new_header(self._KIND, 0))
             self._catch_up()
         with self._file.open("r+b") as file:
             # Any bytes after the last whole line come from a killed write, which was never reported as saved.
@@ -176,13 +180,13 @@ class LabelLog:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             advice = f"Restore it, or repair the line that starts at byte {self._read_to}."
             self._start_over(b"")
-            raise LookalikeError(Message(f"The log of labels is damaged. {advice}", [self._file])) from error
+            raise LookalikeError(Message(f"The log of {self._NOUN} is damaged. {advice}", [self._file])) from error
 
     def _read(self, file: BinaryIO) -> None:
         if (header := file.readline()) != self._header or os.fstat(file.fileno()).st_size < self._read_to:
             self._start_over(b"")
             fields = json.loads(header)
-            check_version(_KIND, fields["format_version"], self._file)
+            check_version(self._KIND, fields["format_version"], self._file)
             self._start_over(header)
             self._last = int(fields["last"])
         file.seek(self._read_to)
@@ -196,8 +200,8 @@ class LabelLog:
             self._read_to, self._labels = self._read_to + len(line) + 1, None
 
 
-def _new_header(last: int) -> bytes:
-    return _line({"format_version": FORMAT_VERSIONS[_KIND], "log": uuid.uuid4().hex, "last": last})
+def _new_header(kind: str, last: int) -> bytes:
+    return _line({"format_version": FORMAT_VERSIONS[kind], "log": uuid.uuid4().hex, "last": last})
 
 
 def _line(record: dict[str, Any]) -> bytes:

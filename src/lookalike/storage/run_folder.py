@@ -17,7 +17,7 @@ from platformdirs import user_cache_path
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError, without_names
 from lookalike.storage.atomic import RUN_MARKER, is_unfinished, private_folder, remove, write_bytes, write_text
-from lookalike.storage.cache import Cache
+from lookalike.storage.cache import MASK_EDITS, Cache
 from lookalike.storage.label_log import LABEL_EDITS
 from lookalike.storage.manifest import Manifest
 from lookalike.storage.versions import read_json, write_json
@@ -62,6 +62,7 @@ class RunFolder:
         self.mask_metrics = self.path / "mask-metrics.json"
         self.mask_comparison = self.path / "mask-comparison"
         self.label_edits = self.path / LABEL_EDITS
+        self.mask_edits = self.path / MASK_EDITS
         self.shared_cases = self.path / "shared-cases.csv"
         self.replaced = self.path / "replaced"
 
@@ -122,6 +123,8 @@ class RunFolder:
                 "the same pictures, but the training uses only the labels in its data. "
                 "To discard the edited labels, delete that file."
             )
+        if self.mask_edits.exists():
+            note(f"The masks that were accepted on the page stay, in {self.mask_edits}. `segment train` uses them.")
         if finished:
             if (self.replaced / self.model.name).exists():
                 remove(self.replaced)

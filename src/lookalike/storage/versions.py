@@ -23,6 +23,7 @@ FORMAT_VERSIONS = {
     "export": 2,
     "backbone": 1,
     "label edits": 1,
+    "mask edits": 1,
 }
 
 
