@@ -103,6 +103,21 @@ class Attribution:
             )
         return self._covered(cover)
 
+    def within_mask(self, mask: np.ndarray | None) -> "Attribution | None":
+        """Return a copy that keeps only the positions under a boolean mask (H, W) of the whole image.
+
+        A cell counts by the fraction of its area that the mask covers. Return None if it covers no position.
+        """
+        if mask is None:
+            return None
+        (height, width), (rows, columns) = mask.shape, self.positions.shape[:2]
+        down, across = (
+            _shares_of_pixels(length * np.linspace(self.box[axis], self.box[axis + 2], count + 1), length)
+            for axis, count, length in ((1, rows, height), (0, columns, width))
+        )
+        cover = down @ mask @ across.T
+        return self._covered(cover) if cover.any() else None
+
     def weighted_by_evidence(self, direction: np.ndarray) -> "Attribution":
         """Return a copy that keeps only the positions whose evidence along `direction` (D,) is above the image's mean.
 
@@ -115,6 +130,12 @@ class Attribution:
     def _covered(self, cover: np.ndarray) -> "Attribution":
         """Return a copy with each position multiplied by its weight in `cover` (h, w), and no unplaced part."""
         return replace(self, positions=self.positions * cover[:, :, None], unplaced=0 * self.unplaced)
+
+
+def _shares_of_pixels(edges: np.ndarray, pixels: int) -> np.ndarray:
+    """Return the share (cells, pixels) of each cell that each pixel fills, along an axis with these cell edges."""
+    inside = np.diff(np.arange(pixels + 1).clip(edges[:-1, None], edges[1:, None]))
+    return np.asarray(inside / np.diff(edges)[:, None], np.float32)
 
 
 def attribution_of(encoder: Encoder, reduced: Image.Image) -> Attribution:

@@ -354,6 +354,8 @@ class Model:
         weights: Iterable[float] | None = None,
         appearance: float | None = None,
         box: Iterable[float] | None = None,
+        mask: AnyPath | None = None,
+        gallery_masks: AnyPath | None = None,
         finding: str | None = None,
         more_like: Images | None = None,
         less_like: Images | None = None,
@@ -380,6 +382,10 @@ class Model:
                 the model's own share is used.
             box: Search with only this rectangle of the query: left, top, right and bottom, in pixels or as fractions
                 from 0 to 1.
+            mask: Search with only what lies under the query's mask. It is a mask's file, a folder with a mask for each
+                query, or `"auto"` for the mask that was accepted on the page or else the segmenter's.
+            gallery_masks: Rank the nearest cases again by what lies under their own masks. It is a folder of masks, or
+                `"auto"`. With `exact`, every case is compared in that way.
             finding: Search with only the regions of the query that are evidence of this finding. To return only cases
                 that have the finding, add `where="label=NAME"`.
             more_like: Images, or folders of images, that the results should resemble more.
@@ -422,8 +428,15 @@ class Model:
             level=level,
             refinement=refinement_of(self._encoder, more_like, less_like, concepts),
         )
+        add_masks = None
+        if mask is not None or gallery_masks is not None:
+            from lookalike.api.search_masks import with_masks
+            from lookalike.segment.accepted import RunMasks
+
+            masks = RunMasks(self._run, device_of(self._encoder))
+            add_masks = partial(with_masks, self._searcher, masks, mask, gallery_masks)
         rows, plot = search(
-            self._searcher, as_queries(queries, self._case_kind), options, optional_path(out), overwrite
+            self._searcher, as_queries(queries, self._case_kind), options, optional_path(out), overwrite, add_masks
         )
         return Matches(rows, lambda: _as_png(plot) if rows else None)
 

@@ -82,7 +82,7 @@ class Queries:
             picture, encoded = self._read_upload(query)
             result = self._searcher.search(picture, options, without, encoded)
             notes = [_NOT_IN_GALLERY] * (options.exclude_own_group and not result.is_in_gallery)
-        elif query.images or not (options.box or options.finding):
+        elif query.images or not options.has_region:
             result, notes = self._searcher.search(query, options, without), []
         else:  # The gallery stores no regions, so the case's image is read again.
             source, from_preview = self.files.source(query, for_regions=True)
@@ -110,8 +110,9 @@ class Queries:
         query. The default is the image that adds most to the similarity.
         """
         weights_only = SearchOptions(weights=options.weights, appearance=options.appearance)
-        match_side = self._side(match, weights_only)
-        query_side = self._side(query, replace(weights_only, box=options.box, finding=options.finding))
+        masks = options.gallery_masks
+        match_side = self._side(match, replace(weights_only, mask=masks.mask_of if masks and masks.vectors([match]) else None))
+        query_side = self._side(query, replace(weights_only, box=options.box, finding=options.finding, mask=options.mask))
         refine = self._searcher.refiner(options)
         shift = refine(query_side.vector) if refine else Shift()
         query_vector = shift(query_side.vector)
@@ -170,10 +171,10 @@ class Queries:
         if several := self._opened_images(case):
             return self._side_of_images(*several, options)
         if isinstance(case, bytes):
-            return self._side_of_file(case, False, options)
-        source, from_preview = self.files.source(case, for_regions=bool(options.box or options.finding))
-        side = self._side_of_file(source, from_preview, options)
-        if options.box or options.finding:
+            return self._side_of_file(self._read_picture(case), False, options)
+        source, from_preview = self.files.source(case, for_regions=options.has_region)
+        side = self._side_of_file(replace(self._read_picture(source), digest=case.digest), from_preview, options)
+        if options.has_region:
             return side
         # The stored vector is the one that the search used. With it the similarity and the other side's map are exact,
         # even if this side's map comes from the preview, or from a network that runs in another precision.
@@ -182,18 +183,17 @@ class Queries:
         attribution = replace(side.attribute(0), positions=positions, unplaced=vector - positions.sum(axis=(0, 1)))
         return replace(side, vector=vector, image_vectors=vector[None], attribute=lambda _: attribution)
 
-    def _side_of_file(self, source: Source, from_preview: bool, options: SearchOptions) -> _Side:
+    def _side_of_file(self, picture: Picture, from_preview: bool, options: SearchOptions) -> _Side:
         """Embed a single image as a case of one.
 
         A stored vector would not do, since a preview or a region of the image has another embedding.
         """
-        picture = self._read_picture(source)
-        attribution = self._searcher.query_attribution(picture.reduced, picture.size, options)
+        attribution = self._searcher.query_attribution(picture, options)
         return _Side(attribution.vector, attribution.vector[None], lambda _: attribution, picture.reduced, from_preview)
 
     def _side_of_images(self, contents: SeenCase, encoded: Encoded, options: SearchOptions) -> _Side:
         """Use the known vectors of a case of several images, so that only the image that is mapped has to be read."""
-        if options.box or options.finding:
+        if options.has_region:
             raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
         assert encoded.parts is not None
         scales = self._searcher.scales(options)

@@ -21,6 +21,7 @@ from lookalike.gallery.store import case_id
 from lookalike.inference.encoder import Encoder
 from lookalike.io.files import absolute
 from lookalike.io.pictures import Picture
+from lookalike.io.reader import HeldImage
 from lookalike.io.slides import PixelBox, box_of
 from lookalike.io.video import time_of
 from lookalike.report.picture_file import check_picture_target, write_picture
@@ -32,11 +33,17 @@ _MAX_QUERIES_IN_A_PICTURE, _MAX_QUERIES_IN_A_NOTEBOOK = 40, 8
 
 
 def search(
-    searcher: Searcher, queries: Iterable[CaseInput], options: SearchOptions, out: Path | None, overwrite: bool
+    searcher: Searcher,
+    queries: Iterable[CaseInput],
+    options: SearchOptions,
+    out: Path | None,
+    overwrite: bool,
+    with_masks: Callable[[SearchOptions, Sequence[Path]], SearchOptions] | None = None,
 ) -> tuple[list[dict[str, Any]], Callable[[], "Figure"]]:
     """Search with each query, and return the rows of all matches and a function that plots the first few queries.
 
     The rows are one flat list, with the best match first within each query. A folder stands for all its images.
+    `with_masks` adds any masks to the options, given the paths of all queries.
     """
     expanded = [_expand_query(query, searcher.encoder.description.cases) for query in queries]
     all_items = [image for items, _ in expanded for image in items]
@@ -54,6 +61,8 @@ def search(
                 f"The picture can show 1 to {_MAX_QUERIES_IN_A_PICTURE} queries, not {len(all_items):,}. Leave out "
                 "-o, or search with fewer images."
             )
+    if with_masks:
+        options = with_masks(options, [item.path if isinstance(item, CaseFiles) else Path(item.name) if isinstance(item, HeldImage) else item for item in all_items])
     if options.exclude_group and not searcher.groups_named(options.exclude_group):
         warn(f"The gallery has no group {options.exclude_group!r}, so nothing is left out.")
     for absence in filter(None, map(searcher.filters.absence, options.where)):

@@ -28,6 +28,8 @@ def search(
     appearance: arg.Appearance = None,
     weights: str | None = None,
     box: str | None = None,
+    mask: str | None = None,
+    gallery_masks: str | None = None,
     finding: str | None = None,
     more_like: arg.MoreLike = None,
     less_like: arg.LessLike = None,
@@ -65,6 +67,11 @@ def search(
         How much each subspace counts in the similarity, such as 1,0,2.
     box
         Search with only this rectangle of the query: left,top,right,bottom, in pixels or as fractions from 0 to 1.
+    mask
+        Search with only what lies under the query's mask: a mask's file, a folder with a mask for each query, or auto
+        for the mask that was accepted on the page or else the segmenter's.
+    gallery_masks
+        Rank the nearest cases again by what lies under their own masks: a folder of masks, or auto.
     finding
         Search with only the regions of the query that are evidence of this finding. To return only cases that have
         the finding, add --where label=NAME.
@@ -85,6 +92,8 @@ def search(
         exclude_group=exclude_group,
         one_per_group=one_per_group,
         appearance=appearance,
+        mask=mask,
+        gallery_masks=gallery_masks,
         finding=finding,
         exact=exact,
         exclude_own_group=exclude_own_group,

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from lancedb.expr import Expr
-from PIL import Image
 
 from lookalike.data.split_file import iter_split_cases
 from lookalike.data.views import Box
@@ -36,11 +35,29 @@ from lookalike.storage.run_folder import RunFolder
 _MOST_NAMED = 5
 
 
-REGIONS_NEED_ONE_IMAGE = "A box or a finding chooses regions of one image, so the query must be a single image."
+REGIONS_NEED_ONE_IMAGE = "A box, a mask or a finding chooses regions of one image, so the query must be a single image."
 _MOST_CLASSES = 10
 _TRAINING_IMAGE_NOTE = (
     "The model was trained on this very image, so it is more confident than it would be on a new image."
 )
+
+
+_NO_QUERY_MASK = "A query's mask is empty, so its whole image was searched with."
+_NO_GALLERY_MASK = "Some results have no mask or an empty one, so their whole images were compared."
+# The cases that are compared by their masks: this many more than were asked for, or so many for each case of a class.
+_MORE_CANDIDATES, _CANDIDATES_FOR_A_CLASS = 40, 3
+
+MaskOf = Callable[[Picture], np.ndarray | None]
+"""A function that returns a boolean mask (H, W) of a whole picture, at any size, or None if the picture has none."""
+
+
+class GalleryMasks(Protocol):
+    """The masks of a gallery's cases."""
+
+    def mask_of(self, picture: Picture) -> np.ndarray | None: ...
+
+    def vectors(self, cases: Sequence[GalleryCase]) -> dict[str, np.ndarray]:
+        """Return by id the vector of what lies under each case's mask. Cases without a mask are left out."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +70,10 @@ class SearchOptions:
     appearance: float | None = None
     box: Sequence[float] | None = None
     finding: str | None = None
+    mask: MaskOf | None = None
+    """Gives the region of a query to search by."""
+    gallery_masks: GalleryMasks | None = None
+    """If given, the nearest cases are ranked again by what lies under their masks. With `exact`, all cases are."""
     exact: bool = False
     exclude_own_group: bool = False
     include_own_group: bool = False
@@ -66,6 +87,11 @@ class SearchOptions:
     These cases pass every filter but those on the label.
     """
     refinement: Refinement = field(default_factory=Refinement)
+
+    @property
+    def has_region(self) -> bool:
+        """Whether only some regions of the query are searched by."""
+        return bool(self.box or self.finding or self.mask)
 
 
 @dataclass(frozen=True)
@@ -166,7 +192,7 @@ class Searcher:
             self._embedded(query, options, encoded and encoded[row : row + 1]) for row, query in enumerate(queries)
         ]
         # The stored vectors have the model's default subspace weights, so the query is scaled for both sides.
-        scaled = (vector * scales for _, vector in embedded)
+        scaled = (vector * scales for _, vector, _ in embedded)
         vectors = scales * np.stack([refine(vector)(vector) if refine else vector for vector in scaled])
 
         own_cases = self._own_cases(queries) if options.exclude_own_group else [[] for _ in queries]
@@ -185,10 +211,14 @@ class Searcher:
         state, probes = self.gallery.state, probes_for(self.gallery, self.weights(options)[-1])
         familiarity, results = Familiarity.read(self.gallery.folder), []
         for row, nearest in enumerate(finder.near(vectors, exclusions)):
-            find, query_encoded = partial(self._neighbours, nearest, finder.count, state, probes), embedded[row][0]
+            query_encoded, _, notes = embedded[row]
+            find = partial(self._neighbours, nearest, vectors[row], finder.count, state, probes)
             unfamiliar = bool(familiarity and familiarity.is_unfamiliar(query_encoded.appearances)[0])
             facts = _Query(queries[row].digest, query_encoded, vectors[row], unfamiliar, bool(own_cases[row]))
-            results.append(replace(self._result(facts, find, options), has_own_group=keeps_group[row]))
+            result = self._result(facts, find, options)
+            if options.gallery_masks and (cases := [case for case, _ in result.neighbours]):
+                notes += [_NO_GALLERY_MASK] * (len(options.gallery_masks.vectors(cases)) < len(cases))
+            results.append(replace(result, has_own_group=keeps_group[row], notes=notes + result.notes))
         return results
 
     def _may_find_own_group(self, case: GalleryCase, options: SearchOptions) -> bool:
@@ -251,12 +281,12 @@ class Searcher:
             caveat,
         )
 
-    def query_attribution(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Attribution:
+    def query_attribution(self, picture: Picture, options: SearchOptions) -> Attribution:
         """Return the query's attribution with the same region, weights and refinement that `search` applied.
 
         An explanation that is made from it therefore adds up to the similarity that the search showed.
         """
-        focused = self._focused(attribution_of(self.encoder, reduced), size, options)
+        focused = self._focused(attribution_of(self.encoder, picture.reduced), picture, options)[0]
         return focused.weighted(self.weights(options)).refined(self.refiner(options))
 
     def refiner(self, options: SearchOptions) -> Refiner | None:
@@ -279,24 +309,29 @@ class Searcher:
 
     def _embedded(
         self, query: Picture | GalleryCase, options: SearchOptions, encoded: Encoded | None
-    ) -> tuple[Encoded, np.ndarray]:
-        """Return the embedding of the whole query, and the vector of the regions to search by."""
+    ) -> tuple[Encoded, np.ndarray, list[str]]:
+        """Return the embedding of the whole query, the vector of the regions to search by, and any notes on those."""
         if isinstance(query, GalleryCase):
             encoded = self.gallery.contents([query.id])[0]
-        if not (options.box or options.finding):
+        if not options.has_region:
             encoded = encoded or self.encoder.encode_images([cast(Picture, query).reduced])
-            return encoded, encoded.vectors[0]
+            return encoded, encoded.vectors[0], []
         if isinstance(query, GalleryCase) or (encoded and encoded.image_count(0) > 1):
             raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
         outputs, weights = self.encoder.run([query.reduced], positions=True), self.encoder.subspaces.weights
         whole = raw_attributions(self.encoder, [query.reduced], outputs)[0].weighted(weights)
-        vector = self._focused(whole, query.size, options).weighted(weights).vector
-        return encoded or self.encoder.encode_outputs(outputs), vector
+        focused, notes = self._focused(whole, query, options)
+        return encoded or self.encoder.encode_outputs(outputs), focused.weighted(weights).vector, notes
 
-    def _focused(self, attribution: Attribution, size: tuple[int, int], options: SearchOptions) -> Attribution:
+    def _focused(self, attribution: Attribution, picture: Picture, options: SearchOptions) -> tuple[Attribution, list[str]]:
+        if options.mask and (options.box or options.finding):
+            raise LookalikeError(Message("Search by a mask alone, without a box or a finding."))
+        if options.mask:
+            masked = attribution.within_mask(options.mask(picture))
+            return masked or attribution, [_NO_QUERY_MASK] * (masked is None)
         if options.finding:
             attribution = attribution.weighted_by_evidence(direction_of(options.finding, self.encoder, self.predictor))
-        return attribution.within(_as_fractions(options.box, size)) if options.box else attribution
+        return attribution.within(_as_fractions(options.box, picture.size)) if options.box else attribution, []
 
     def _prediction(self, encoded: Encoded, digest: str, options: SearchOptions) -> tuple[Answer | None, list[str]]:
         """Return the query's prediction if the options ask for one, and a note with the reason if the prediction
@@ -351,6 +386,7 @@ class Searcher:
     def _neighbours(
         self,
         nearest: Nearest,
+        vector: np.ndarray,
         cases: int,
         state: Hashable,
         probes: int | None,
@@ -360,12 +396,19 @@ class Searcher:
         # The index's probes are calibrated for plain queries, and with a filter the index misses half of the nearest
         # cases. So every other kind of search is exact.
         reweighs = options.weights and self.encoder.subspaces.trained > 1
-        moves = options.box or options.finding or options.refinement or reweighs
+        moves = options.has_region or options.gallery_masks or options.refinement or reweighs
         exact = options.exact or bool(options.where or moves or of_class is not None)
         where = self._filter(state, options.where, of_class)
         wanted = count = min(options.k, cases)
         while count:
-            neighbours = nearest(count, where, None if exact else probes)
+            if options.gallery_masks:
+                enough = count + _MORE_CANDIDATES if of_class is None else count * _CANDIDATES_FOR_A_CLASS
+                candidates = nearest(cases if options.exact else min(enough, cases), where, None)
+                masked = options.gallery_masks.vectors([case for case, _ in candidates])
+                scored = [(case, float(masked[case.id] @ vector) if case.id in masked else whole) for case, whole in candidates]
+                neighbours = sorted(scored, key=lambda pair: -pair[1])[:count]
+            else:
+                neighbours = nearest(count, where, None if exact else probes)
             if not options.one_per_group:
                 return neighbours
             firsts: dict[object, tuple[GalleryCase, float]] = {}

@@ -37,6 +37,16 @@ def names_of_a_scan(path: Path, fills_its_folder: bool) -> list[Path]:
     return [*(path.with_name(name) for name in dict.fromkeys(stems) if name), *[path.parent] * fills_its_folder]
 
 
+def read_image_mask(file: Path, size: tuple[int, int]) -> Regions:
+    """Return the regions in one mask file of a single image, which has this width and height."""
+    if is_volume_file(file):
+        raise UnusableMask(f"{file.name} is a volume, but the image is a single one")
+    if (regions := read_regions(file)).shape[::-1] != size:
+        height, width = regions.shape
+        raise UnusableMask(f"{file.name} is {width}×{height}, the image {size[0]}×{size[1]}")
+    return regions
+
+
 class Masks:
     """The mask files in a folder, matched to images by name. A mask file is opened only when it is read."""
 
@@ -95,17 +105,19 @@ class Masks:
         """Return the regions of all mask files of an image. `size` is the image's width and height."""
         marked: dict[str | int, np.ndarray] = {}
         for name, file in self.files_of(image):
-            if is_volume_file(file):
-                raise UnusableMask(f"{file.name} is a volume, but the image is a single one")
-            if (regions := read_regions(file)).shape[::-1] != size:
-                height, width = regions.shape
-                raise UnusableMask(f"{file.name} is {width}×{height}, the image {size[0]}×{size[1]}")
+            regions = read_image_mask(file, size)
             # The numbered parts of one mask may have been saved with different values.
             values = [key for key in marked if isinstance(key, int)]
             joined = name or (values[0] if len(values) == len(regions.marked) == 1 else "")
             for key, mask in [(joined, regions.union())] if joined else regions.marked.items():
                 marked[key] = marked.get(key, False) | mask
         return Regions(size[::-1], marked)
+
+    def has_mask(self, image: Path) -> bool:
+        try:
+            return bool(self.files_of(image))
+        except UnusableMask:
+            return False
 
     def files_of(self, image: Path) -> list[MaskFile]:
         """Return the mask files of an image, or raise `UnusableMask` if it has none or they are ambiguous.
