@@ -58,6 +58,15 @@ def test_edited_labels_stand_and_undone_ones_do_not(expected):
     assert edited == ["edited"] * ("label edits" in expected["formats"])
 
 
+def test_accepted_masks_stand(expected):
+    if "mask edits" in expected["formats"]:
+        (row,) = lookalike.load("auto").segment.export("accepted")
+        np.testing.assert_array_equal(np.asarray(Image.open(row["mask"])) > 0, np.tri(28, dtype=bool))
+    else:
+        with pytest.raises(lookalike.LookalikeError, match="No case"):
+            lookalike.load("auto").segment.export("accepted")
+
+
 def test_the_plain_patient_ids_of_an_old_run_do_not_pass_into_its_table_of_labels(expected):
     assert lookalike.load("auto").labels()[0]["group"] == "case000"
     config = tomllib.loads(Path("auto/config.toml").read_text())

@@ -13,6 +13,7 @@ import pytest
 import shapely
 import SimpleITK
 import tifffile
+from fastapi.testclient import TestClient
 from helpers import write_dicom
 from PIL import Image
 from volumes import SPACING, as_nifti, write_series_for_segments
@@ -20,6 +21,9 @@ from volumes import SPACING, as_nifti, write_series_for_segments
 import lookalike
 from lookalike.data.split_file import read_split
 from lookalike.io.mask_writing import write_geojson
+from lookalike.segment.accepted import run_lengths
+from lookalike.server.app import create_app
+from lookalike.server.serving import open_service
 
 pytestmark = pytest.mark.usefixtures("no_segmenter_graph", "undrawn_masks")
 
@@ -86,6 +90,25 @@ def test_volumes_learn_from_their_labels_alone(scans, tmp_path, command):
     assert (record["proxies"], record["masks_seen"], record["masks_learned_from"]) == (8 * 6, 4, 0)
     assert command("segment", "evaluate", run, *masks, "--json").json()["with_object"]["images"] == 2
     command("segment", "compare", run, *masks).refused("single images")
+
+
+def test_accepted_slices_are_learned_from_and_exported(scans, tmp_path, command):
+    run = shutil.copytree(scans / "run", tmp_path / "run")
+    assert command("index", run, scans / "table.csv").code == 0
+    client = TestClient(create_app(open_service(run, edit=True), None), base_url="http://127.0.0.1")
+    (doubtful, *_), route = client.get("/api/masks/doubts").json()["cases"], "/api/cases/{}/mask?number=2"
+    assert doubtful["name"] not in [f"s{number}.nii" for number in range(4)] and doubtful["best_image"] in range(6)
+    shown = client.get(route := route.format(doubtful["id"])).json()
+    drawn = np.zeros((2, shown["height"], shown["width"]), bool)
+    drawn[1, : shown["height"] // 2, : shown["width"] // 4] = True
+    assert client.put(route, json=run_lengths(drawn).model_dump() | {"structures": ["dark", "bright"]}).is_success
+    rows = command("segment", "export", run, "-o", tmp_path / "out", "--json").json()
+    expected = np.zeros((6, 16, 32), np.uint8)
+    expected[2, :8, :8] = 2
+    assert (nibabel.load(rows[0]["mask"]).get_fdata() == as_nifti(expected).get_fdata()).all()
+    train = "segment", "train", run, "--overwrite", "--steps", 1, "--encoder", "none", "--set", "width=2", "--json"
+    assert command(*train, "--learn-from", scans / "drawn").json()["masks_learned_from"] == 5
+    assert lookalike.load(run).segment.structures == ["dark", "bright"]
 
 
 def test_one_sequence_of_a_study_is_segmented(studies_run, tmp_path, command):

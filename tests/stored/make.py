@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from transformers import Dinov2Config, Dinov2Model
@@ -18,6 +19,7 @@ import lookalike
 from lookalike.cli import main
 from lookalike.data.synthetic import generate
 from lookalike.gallery.labelling import Labelling
+from lookalike.segment.accepted import RunMasks, run_lengths
 from lookalike.storage.versions import FORMAT_VERSIONS
 from lookalike.training import checkpoint
 
@@ -58,6 +60,8 @@ def make_runs():
     for case, label in zip(searcher.gallery.cases(), ("edited", "undone"), strict=False):
         labelling.label([case.id], label)
     labelling.undo()
+    masks = RunMasks(searcher.run, "cpu")
+    masks.accept(searcher.gallery.cases()[0].digest, 0, run_lengths(np.tri(28, dtype=bool)[None]), ())
     command("export auto -o model.onnx")
 
 

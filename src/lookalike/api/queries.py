@@ -111,8 +111,12 @@ class Queries:
         """
         weights_only = SearchOptions(weights=options.weights, appearance=options.appearance)
         masks = options.gallery_masks
-        match_side = self._side(match, replace(weights_only, mask=masks.mask_of if masks and masks.vectors([match]) else None))
-        query_side = self._side(query, replace(weights_only, box=options.box, finding=options.finding, mask=options.mask))
+        match_side = self._side(
+            match, replace(weights_only, mask=masks.mask_of if masks and masks.vectors([match]) else None)
+        )
+        query_side = self._side(
+            query, replace(weights_only, box=options.box, finding=options.finding, mask=options.mask)
+        )
         refine = self._searcher.refiner(options)
         shift = refine(query_side.vector) if refine else Shift()
         query_vector = shift(query_side.vector)

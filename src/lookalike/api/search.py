@@ -21,7 +21,6 @@ from lookalike.gallery.store import case_id
 from lookalike.inference.encoder import Encoder
 from lookalike.io.files import absolute
 from lookalike.io.pictures import Picture
-from lookalike.io.reader import HeldImage
 from lookalike.io.slides import PixelBox, box_of
 from lookalike.io.video import time_of
 from lookalike.report.picture_file import check_picture_target, write_picture
@@ -43,7 +42,7 @@ def search(
     """Search with each query, and return the rows of all matches and a function that plots the first few queries.
 
     The rows are one flat list, with the best match first within each query. A folder stands for all its images.
-    `with_masks` adds any masks to the options, given the paths of all queries.
+    `with_masks` adds any masks to the options, given each query's path, which is empty unless it is one file.
     """
     expanded = [_expand_query(query, searcher.encoder.description.cases) for query in queries]
     all_items = [image for items, _ in expanded for image in items]
@@ -62,7 +61,8 @@ def search(
                 "-o, or search with fewer images."
             )
     if with_masks:
-        options = with_masks(options, [item.path if isinstance(item, CaseFiles) else Path(item.name) if isinstance(item, HeldImage) else item for item in all_items])
+        paths = [item if isinstance(item, Path) else Path() for item in all_items]
+        options = with_masks(options, paths)
     if options.exclude_group and not searcher.groups_named(options.exclude_group):
         warn(f"The gallery has no group {options.exclude_group!r}, so nothing is left out.")
     for absence in filter(None, map(searcher.filters.absence, options.where)):

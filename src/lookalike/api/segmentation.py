@@ -28,8 +28,8 @@ from lookalike.config.options import (
     segmenter_settings,
 )
 from lookalike.console import warn
-from lookalike.data.dataset import Case, Dataset
 from lookalike.data.cases import CaseKind, is_dicom_file
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.reading import read_image_or_dataset
 from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.inference.model_folder import read_description
@@ -197,7 +197,9 @@ class Segmentation:
         folder = MaskFolder(absolute(out), source, [case.path for case in dataset.cases], overwrite)
         return MaskWriter(outliner, folder, format, overlays, probabilities).write(dataset)
 
-    def export(self, out: AnyPath, *, format: MaskFormat | None = None, overwrite: bool = False) -> list[dict[str, Any]]:
+    def export(
+        self, out: AnyPath, *, format: MaskFormat | None = None, overwrite: bool = False
+    ) -> list[dict[str, Any]]:
         """Write the masks that were accepted on the page of `serve --edit` as files, with a table of their sizes.
 
         Args:

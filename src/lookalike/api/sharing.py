@@ -107,8 +107,8 @@ def _check_target(run: RunFolder, target: RunFolder, overwrite: bool) -> None:
     ours = {entry.name for entry in vars(target).values()} - edits | {LOCK, CACHE_RECORD}
     if added := sorted(entry.name for entry in target.path.iterdir() if entry.name not in ours):
         raise LookalikeError(
-            f"Replacing {target.path} would delete labels, masks or files that were added to it: {some_of(added)}. Move "
-            "them away, or choose another -o."
+            f"Replacing {target.path} would delete labels, masks or files that were added to it: {some_of(added)}. "
+            "Move them away, or choose another -o."
         )
 
 

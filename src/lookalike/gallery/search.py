@@ -323,7 +323,9 @@ class Searcher:
         focused, notes = self._focused(whole, query, options)
         return encoded or self.encoder.encode_outputs(outputs), focused.weighted(weights).vector, notes
 
-    def _focused(self, attribution: Attribution, picture: Picture, options: SearchOptions) -> tuple[Attribution, list[str]]:
+    def _focused(
+        self, attribution: Attribution, picture: Picture, options: SearchOptions
+    ) -> tuple[Attribution, list[str]]:
         if options.mask and (options.box or options.finding):
             raise LookalikeError(Message("Search by a mask alone, without a box or a finding."))
         if options.mask:
@@ -405,7 +407,10 @@ class Searcher:
                 enough = count + _MORE_CANDIDATES if of_class is None else count * _CANDIDATES_FOR_A_CLASS
                 candidates = nearest(cases if options.exact else min(enough, cases), where, None)
                 masked = options.gallery_masks.vectors([case for case, _ in candidates])
-                scored = [(case, float(masked[case.id] @ vector) if case.id in masked else whole) for case, whole in candidates]
+                scored = [
+                    (case, float(masked[case.id] @ vector) if case.id in masked else whole)
+                    for case, whole in candidates
+                ]
                 neighbours = sorted(scored, key=lambda pair: -pair[1])[:count]
             else:
                 neighbours = nearest(count, where, None if exact else probes)

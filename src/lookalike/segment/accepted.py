@@ -1,7 +1,7 @@
 """The masks that users have accepted on the web page, and a run's best mask for any image."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -87,19 +87,29 @@ class RunMasks:
     """A run's segmenter and its accepted masks. Both may change while this object is in use."""
 
     def __init__(self, run: RunFolder, device: str | None) -> None:
-        self.log, self._run, self._device = MaskLog(run.path), run, device
+        self.log, self.device, self._run = MaskLog(run.path), device, run
         self._loaded: tuple[int | None, MaskPredictor] | None = None
 
     @property
     def has_segmenter(self) -> bool:
         return self._run.segmenter.exists()
 
+    @property
+    def has_any(self) -> bool:
+        return self.has_segmenter or bool(self.log.labels())
+
     def segmenter(self) -> MaskPredictor:
         """Return the run's segmenter, and load it again if it has been replaced since the last call."""
+        if not self.has_segmenter and self._run.model.exists():
+            raise LookalikeError(Message("The run has no segmenter yet. Make one with `lookalike segment train`."))
         stamp = self._run.segmenter.stat().st_ctime_ns if self.has_segmenter else None
         if self._loaded is None or self._loaded[0] != stamp:
-            self._loaded = stamp, open_mask_predictor(self._run, self._device)
+            self._loaded = stamp, open_mask_predictor(self._run, self.device)
         return self._loaded[1]
+
+    def state(self) -> Hashable:
+        """Return a cache key that changes with the segmenter and with every edit."""
+        return self.has_segmenter and self.segmenter(), self.log.state()
 
     def structures(self) -> Sequence[Structure]:
         """Return the structures to outline: the segmenter's, or without one those of the latest accepted mask."""
@@ -124,7 +134,9 @@ class RunMasks:
             found[digest][number] = _parsed(text)
         return dict(found)
 
-    def best(self, digest: str, number: int, reduce: Callable[[Views], Image.Image], size: Sequence[int]) -> tuple[np.ndarray, Origin]:
+    def best(
+        self, digest: str, number: int, reduce: Callable[[Views], Image.Image], size: Sequence[int]
+    ) -> tuple[np.ndarray, Origin]:
         """Return an image's accepted or else its predicted masks (K, H, W) at this height and width, and their origin.
 
         `reduce` reads the image for the segmenter's views.
@@ -138,7 +150,7 @@ class RunMasks:
         return segmenter.masks(segmenter.per_structure([reduce(segmenter.views)])[0], size), "predicted"
 
     def require_any(self) -> None:
-        if not (self.has_segmenter or self.log.labels()):
+        if not self.has_any:
             raise LookalikeError(
                 Message("The run has no segmenter and no accepted masks. Make one with `lookalike segment train`.")
             )

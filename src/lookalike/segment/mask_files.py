@@ -225,9 +225,8 @@ class MaskWriter:
                 Image.fromarray(_as_levels(values, size)), self._folder.file(path, f"{name}{ending}{_PROBABILITY}.png")
             )
         sizes: list[Row] = [
-            {"foreground": float(mask.mean()), "pixels": int(mask.sum())}
-            | ({"area_mm2": area * float(mask.mean())} if area else {})
-            for mask in masks
+            {"foreground": share, "pixels": int(mask.sum()), **({"area_mm2": area * share} if area else {})}
+            for mask, share in zip(masks, masks.mean(axis=(1, 2)).tolist(), strict=True)
         ]
         return self._rows(path, file_of, chosen, sizes)
 
@@ -334,8 +333,8 @@ class MaskWriter:
             slide = Slide(tiles[0].parent)
         sizes: list[Row] = []
         for pixels in (int(np.count_nonzero(mosaic(k))) * (side / cell) ** 2 for k in range(len(self._names))):
-            area = {"area_mm2": pixels * (slide.microns / 1000) ** 2} if slide.microns else {}
-            sizes.append({"foreground": pixels / math.prod(slide.size), "pixels": round(pixels)} | area)
+            area: Row = {"area_mm2": pixels * (slide.microns / 1000) ** 2} if slide.microns else {}
+            sizes.append({"foreground": pixels / math.prod(slide.size), "pixels": round(pixels), **area})
         return self._rows(path, lambda _: file, "geojson", sizes)
 
 

@@ -158,7 +158,9 @@ class MaskPredictor(Outliner):
         is_known = background and label and self.learned_from_files
         if is_known and (probabilities.max() > self.threshold) == (label == background):
             return 1.0
-        lenient, strict = ((probabilities > t).mean(axis=(1, 2)) for t in (self.threshold / 3, (2 + self.threshold) / 3))
+        lenient, strict = (
+            (probabilities > t).mean(axis=(1, 2)) for t in (self.threshold / 3, (2 + self.threshold) / 3)
+        )
         return float(((lenient - strict) / (lenient + strict + _SHARE_OF_A_SPECK)).max())
 
     def _run(self, pixels: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from lookalike.data.views import Box
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, Message
 from lookalike.segment.prediction import whole_frames
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def sam_is_installed() -> bool:
 def require_sam() -> None:
     if not sam_is_installed():
         raise LookalikeError(
-            'Outlining by a box or a click needs SAM. In lookalike\'s folder, run: pip install ".[sam]"'
+            Message('Outlining by a box or a click needs SAM. In lookalike\'s folder, run: pip install ".[sam]"')
         )
 
 

@@ -63,5 +63,6 @@ def create_app(
     routes.add_search_routes(app, workers, uploads)
     routes.add_picture_routes(app, workers, uploads)
     routes.add_label_routes(app, workers, uploads)
+    routes.add_mask_routes(app, workers, uploads)
     app.mount("/", PageFiles())
     return app

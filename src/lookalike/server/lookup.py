@@ -24,7 +24,16 @@ from lookalike.io.slides import box_of
 from lookalike.server import schemas
 from lookalike.storage.manifest import reason_without_names
 
-_FIELDS_THAT_ARE_NOT_SEARCH_OPTIONS = {"exclude_case", "more_like", "less_like", "concept", "number", "query_number"}
+_FIELDS_THAT_ARE_NOT_SEARCH_OPTIONS = {
+    "exclude_case",
+    "more_like",
+    "less_like",
+    "concept",
+    "number",
+    "query_number",
+    "mask",
+    "gallery_masks",
+}
 
 
 class ShownNames:

@@ -1,7 +1,8 @@
 """Render uploads and gallery cases for a browser: windowed, slice by slice, with a mask, or as part of a slide."""
 
 import io
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
 
@@ -12,17 +13,18 @@ from lookalike.api.queries import GalleryFiles, part_of
 from lookalike.api.uploads import case_of_upload
 from lookalike.data.cases import as_dicom, cover_of
 from lookalike.data.planes import SeenCase, open_as_seen
+from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.store import GalleryCase
 from lookalike.io.masks import at_size
-from lookalike.io.pictures import as_jpeg, picture_of
+from lookalike.io.pictures import as_jpeg, digest_of, picture_of
 from lookalike.io.planes import cut_through, displayed_voxels, is_thick, section_counts
 from lookalike.io.raster import NAMED_WINDOWS, Window
 from lookalike.io.reader import DICOM_MARK_ENDS, Size, Source, decode, is_dicom, opened, reading
 from lookalike.io.slides import Slide, box_of
 from lookalike.io.video import frame_title
+from lookalike.segment.accepted import RunMasks
 from lookalike.segment.mask_files import with_outline
-from lookalike.segment.prediction import MaskPredictor
 from lookalike.server import schemas
 from lookalike.server.lookup import Lookup
 
@@ -33,24 +35,29 @@ _CT_DARKEST_BELOW, _RANGE_OF_CT = -500, (-1024.0, 3071.0)
 
 
 class Pictures:
-    def __init__(self, lookup: Lookup, files: GalleryFiles, segmenter: MaskPredictor | None) -> None:
-        self._lookup, self._files, self._segmenter = lookup, files, segmenter
+    def __init__(self, lookup: Lookup, files: GalleryFiles, masks: RunMasks) -> None:
+        self._lookup, self._files, self._masks = lookup, files, masks
         self._window = lookup.searcher.encoder.views.settings.window
         # Two volumes are kept, for the two sides of a comparison.
         self._voxels = lru_cache(2)(displayed_voxels)
 
-    def view(self, content: Source, shown: schemas.Shown) -> bytes:
+    def view(self, content: Source, shown: schemas.Shown, digest: str = "") -> bytes:
         image = decode(content, Path(), shown.window or self._window, lambda size: shown.side / max(size)).image
         image.thumbnail((shown.side, shown.side))
-        return as_jpeg(with_outline(image, self._mask_of(content, image.size)) if shown.mask else image, shown.side)
+        if shown.mask:
+            digest = digest or digest_of(content)
+            image = self._outlined(image, digest, 0, lambda views: picture_of(content, Path(), views).reduced)
+        return as_jpeg(image, shown.side)
 
     def upload(self, content: bytes, shown: schemas.ShownCase) -> bytes:
         contents = self._images_of(content)
         return self._part(contents, shown) if contents else self.view(content, shown)
 
     def mask(self, content: bytes) -> bytes:
-        png = io.BytesIO()
-        Image.fromarray(self._mask_of(content) * np.uint8(255)).save(png, "PNG")
+        png, segmenter = io.BytesIO(), self._masks.segmenter()
+        picture = picture_of(content, Path(), segmenter.views)
+        mask = _resized_mask(segmenter.threshold, segmenter.probabilities([picture.reduced])[0], picture.size)
+        Image.fromarray(mask * np.uint8(255)).save(png, "PNG")
         return png.getvalue()
 
     def preview(self, case_id: str) -> bytes:
@@ -59,10 +66,10 @@ class Pictures:
     def image(self, case_id: str, shown: schemas.ShownCase) -> bytes:
         contents = self._files.contents(case := self._lookup.case(case_id))
         if not (contents := contents or (None if shown.number is None else self._video_around(case))):
-            return self.view(self._files.source(case)[0], shown)
+            return self.view(self._files.source(case)[0], shown, case.digest)
         if shown.number is None and box_of(contents.parts[0].path):
             return as_jpeg(cover_of(contents.stack, None, shown.side), shown.side)
-        return self._part(contents, shown)
+        return self._part(contents, shown, case.digest if case.images else "")
 
     def _video_around(self, case: GalleryCase) -> SeenCase | None:
         return self._files.video_around(case, self._lookup.searcher.encoder.description.cases.frame_rate)
@@ -79,16 +86,15 @@ class Pictures:
             voxels = self._voxels(volume, shown.window or self._window)
         return as_jpeg(cut_through(volume, voxels, plane, (shown.cut + 0.5) / count), shown.side)
 
-    def _part(self, contents: SeenCase, shown: schemas.ShownCase) -> bytes:
+    def _part(self, contents: SeenCase, shown: schemas.ShownCase, digest: str = "") -> bytes:
         if shown.plane:
             return self._cut(contents, shown.plane, shown)
         middle = contents.stacks.cover(range(len(contents.parts)))
-        part = part_of(contents, middle if shown.number is None else shown.number)
+        part = part_of(contents, number := middle if shown.number is None else shown.number)
         with reading(part.path):
             (image := part.read(shown.window or self._window)).thumbnail((shown.side, shown.side))
             if shown.mask:
-                views = self._required_segmenter().views
-                image = with_outline(image, self._mask_in(views.reduce(part.read(views.settings.window)), image.size))
+                image = self._outlined(image, digest, number, partial(contents.reduced_image, number))
         return as_jpeg(image, shown.side)
 
     def region(self, case_id: str, asked: schemas.Region) -> bytes:
@@ -162,20 +168,11 @@ class Pictures:
             levels = range_and_window(stream)
         return _grey_levels(levels[0], self._window or levels[1]) if levels else None
 
-    def _required_segmenter(self) -> MaskPredictor:
-        if self._segmenter is None:
-            raise LookalikeError(
-                Message("The run has no segmenter. Make one with `lookalike segment train`, and restart the server.")
-            )
-        return self._segmenter
-
-    def _mask_of(self, content: Source, size: Size | None = None) -> np.ndarray:
-        picture = picture_of(content, Path(), self._required_segmenter().views)
-        return self._mask_in(picture.reduced, size or picture.size)
-
-    def _mask_in(self, reduced: Image.Image, size: Size) -> np.ndarray:
-        segmenter = self._required_segmenter()
-        return _resized_mask(segmenter.threshold, segmenter.probabilities([reduced])[0], size)
+    def _outlined(
+        self, image: Image.Image, digest: str, number: int, reduce: Callable[[Views], Image.Image]
+    ) -> Image.Image:
+        self._masks.require_any()
+        return with_outline(image, self._masks.best(digest, number, reduce, image.size[::-1])[0])
 
 
 def _display(contents: SeenCase, tones: schemas.Tones | None, own_image: int | None = None) -> schemas.Display:

@@ -1,20 +1,21 @@
 """The HTTP routes. Each route passes its request to a part of the service, on one of the worker threads."""
 
 import shlex
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from lookalike.segment.accepted import RunLengths
 from lookalike.server import schemas
 from lookalike.server.searches import as_csv
 from lookalike.server.uploads import Uploads
 from lookalike.server.workers import Filling, Workers
 
 Count = Annotated[int, Query(ge=1, le=100)]
-_NEW_LABEL = {"required": True, "content": {"application/json": {"schema": schemas.NewLabel.model_json_schema()}}}
+Body = TypeVar("Body", bound=BaseModel)
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 TAKES_AN_IMAGE: dict[str, Any] = {"openapi_extra": {"requestBody": {"required": True, "content": {"image/*": _FILE}}}}
 
@@ -93,7 +94,7 @@ def add_search_routes(app: FastAPI, workers: Workers, uploads: Uploads) -> None:
         """Return the cases nearest to a gallery case, using its stored embedding and leaving out the case and its
         group.
         """
-        worker = workers.model if query.box or query.finding else workers.gallery
+        worker = workers.model if query.box or query.finding or query.mask or query.gallery_masks else workers.gallery
         return _json_or_csv(await worker(lambda service: service.searches.search(case_id, query)), request)
 
     @app.post("/api/predict", **TAKES_AN_IMAGE)
@@ -178,24 +179,83 @@ def add_picture_routes(app: FastAPI, workers: Workers, uploads: Uploads) -> None
         return Jpeg(await workers.files(lambda service: service.pictures.region(case_id, asked)))
 
 
+def _takes_json(kind: type[BaseModel]) -> dict[str, Any]:
+    content = {"application/json": {"schema": kind.model_json_schema()}}
+    return {"openapi_extra": {"requestBody": {"required": True, "content": content}}}
+
+
+def _parsed(kind: type[Body], request: Request, content: bytes) -> Body:
+    """Parse a body that was read like an upload, with its size limit, since FastAPI would accept a body of any size."""
+    # This blocks cross-site requests. An HTML form cannot send this content type, and a script from another origin
+    # would need a CORS permission that the server never gives.
+    if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
+        raise HTTPException(415, "Send the edit with the header Content-Type: application/json.")
+    try:
+        return kind.model_validate_json(content)
+    except ValidationError as error:
+        raise RequestValidationError(error.errors(include_input=False, include_context=False)) from None
+
+
+def add_mask_routes(app: FastAPI, workers: Workers, uploads: Uploads) -> None:
+    body = Depends(uploads.body)
+
+    @app.get("/api/masks")
+    async def accepted(page: Annotated[schemas.Page, Query()]) -> schemas.MaskEdits:
+        """List the accepted masks that have not been undone, the latest first."""
+        return await workers.gallery(lambda service: service.mask_editing.summary(page))
+
+    @app.get("/api/masks/doubts")
+    async def doubtful(asked: Annotated[schemas.DoubtsWanted, Query()]) -> schemas.DoubtfulMasks:
+        """Return the cases whose predicted masks are most doubtful, among those that have been checked so far."""
+        return await workers.model(lambda service: service.mask_editing.doubts(asked))
+
+    @app.post("/api/masks/sam", status_code=204)
+    async def load_sam() -> None:
+        """Load SAM, and download it first if necessary, so that the first correction need not wait for that."""
+        await workers.sam(lambda service: service.mask_editing.prepare())
+
+    @app.delete("/api/masks/{number}")
+    async def undo_mask(number: int) -> schemas.MaskEdit:
+        """Undo the acceptance of a mask, unless a later edit has changed the same image."""
+        return await workers.edits(lambda service: service.mask_editing.undo(number))
+
+    @app.put("/api/masks/{number}")
+    async def redo_mask(number: int) -> schemas.MaskEdit:
+        """Accept a mask again whose edit was recently undone on this server. The edit gets a new number."""
+        return await workers.edits(lambda service: service.mask_editing.redo(number))
+
+    @app.get("/api/cases/{case_id}/mask")
+    async def mask_of_case(case_id: str, image: Annotated[schemas.ImageOfCase, Query()]) -> schemas.EditableMask:
+        """Return an image's accepted mask, or else its predicted mask, as run lengths."""
+        return await workers.model(lambda service: service.mask_editing.mask(case_id, image.number))
+
+    @app.put("/api/cases/{case_id}/mask", **_takes_json(schemas.NewMask))
+    async def accept(
+        request: Request, content: Annotated[bytes, body], case_id: str, image: Annotated[schemas.ImageOfCase, Query()]
+    ) -> schemas.MaskEdit:
+        """Accept a mask for an image. It has been saved to disk when the response is sent."""
+        new = _parsed(schemas.NewMask, request, content)
+        return await workers.edits(lambda service: service.mask_editing.accept(case_id, image.number, new))
+
+    @app.post("/api/cases/{case_id}/correction", **_takes_json(schemas.Correction))
+    async def correct(
+        request: Request, content: Annotated[bytes, body], case_id: str, view: Annotated[schemas.ImageInView, Query()]
+    ) -> RunLengths:
+        """Return a mask after SAM has applied a box and clicks. Without any, this only prepares SAM for the image."""
+        asked = _parsed(schemas.Correction, request, content)
+        return await workers.sam(lambda service: service.mask_editing.correct(case_id, view, asked))
+
+
 def add_label_routes(app: FastAPI, workers: Workers, uploads: Uploads) -> None:
     @app.get("/api/labels")
     async def summary() -> schemas.Labels:
         """Return the labels that can be given to a case, and the latest label edits."""
         return await workers.gallery(lambda service: service.labels.summary())
 
-    # The body is read like an upload, with its size limit, since FastAPI would accept a body of any size.
-    @app.post("/api/labels", openapi_extra={"requestBody": _NEW_LABEL})
+    @app.post("/api/labels", **_takes_json(schemas.NewLabel))
     async def give(request: Request, content: Annotated[bytes, Depends(uploads.body)]) -> schemas.Edit:
         """Give a label to some cases. The edit has been saved to disk when the response is sent."""
-        # This blocks cross-site requests. An HTML form cannot send this content type, and a script from another origin
-        # would need a CORS permission that the server never gives.
-        if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
-            raise HTTPException(415, "Send the edit with the header Content-Type: application/json.")
-        try:
-            new = schemas.NewLabel.model_validate_json(content)
-        except ValidationError as error:
-            raise RequestValidationError(error.errors(include_input=False, include_context=False)) from None
+        new = _parsed(schemas.NewLabel, request, content)
         return await workers.edits(lambda service: service.labels.give(new))
 
     @app.delete("/api/labels/{number}")

@@ -1,6 +1,6 @@
 """The requests and responses of the HTTP API. These classes also generate its description at /openapi.json."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, Json
 
@@ -9,6 +9,7 @@ from lookalike.data.views import Box
 from lookalike.gallery.labelling import IfLabelled
 from lookalike.io.raster import Window
 from lookalike.io.slides import PixelBox
+from lookalike.segment.accepted import Origin, RunLengths
 
 MOST_NEIGHBOURS, DISPLAY_SIDE, LONGEST_SIDE = 200, 900, 2400
 _FILTERS = "Filters such as sex=female, age>=50 or keywords~drusen."
@@ -41,6 +42,8 @@ class Focus(Asked):
     finding: str | None = Field(
         None, description="Search by the regions of the query that are evidence for this finding."
     )
+    mask: bool = Field(False, description="Search by what lies under the query's accepted or predicted mask.")
+    gallery_masks: bool = Field(False, description="Rank the nearest cases again by what lies under their own masks.")
     more_like: list[str] = Field([], description="The ids of cases to move the search towards.")
     less_like: list[str] = Field([], description="The ids of cases to move the search away from.")
     concept: list[Json[Concept]] = Field(
@@ -112,7 +115,7 @@ class Listing(Sorting):
 class Shown(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
-    mask: bool = Field(False, description="Draw the predicted mask on the image.")
+    mask: bool = Field(False, description="Draw the accepted or else the predicted mask on the image.")
     window: Window | None = Field(
         None, description="The grey-level window: a centre and a width, or a name such as lung."
     )
@@ -316,7 +319,7 @@ class Info(BaseModel):
     classes: list[str] = Field([], description="The classes that the model was trained on.")
     group_noun: str = Field("group", description="What a group of cases is, such as patient, lesion or slide.")
     most_upload_bytes: int
-    has_masks: bool = Field(description="Whether the run has a segmenter.")
+    has_masks: bool = Field(description="Whether the run has a segmenter or accepted masks.")
     ranges: dict[str, tuple[float, float]] = Field({}, description="The minimum and maximum of each numeric column.")
     hides_names: bool = False
     can_edit: bool = Field(False, description="Whether the server was started with --edit.")
@@ -461,6 +464,66 @@ class Labels(BaseModel):
 class Doubt(CaseFacts):
     suggested: str
     score: float
+
+
+class ImageOfCase(Asked):
+    number: int = Field(0, ge=0, description="For a case of many images, the image's number, counted from 0.")
+
+
+class ImageInView(ImageOfCase):
+    window: Window | None = Field(None, description="The grey-level window in which SAM is to see the image.")
+
+
+class NewMask(RunLengths):
+    structures: list[str] = Field(description="The names of the structures, or none for one unnamed foreground.")
+
+
+class EditableMask(NewMask):
+    colours: list[str]
+    may_overlap: bool = Field(description="Whether a pixel may belong to several structures.")
+    origin: Origin
+    takes_prompts: bool = Field(description="Whether SAM is installed.")
+
+
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Correction(RunLengths):
+    """One structure's mask with a box and clicks, which are given as fractions of the image."""
+
+    box: tuple[_Fraction, _Fraction, _Fraction, _Fraction] | None = None
+    clicks: list[tuple[_Fraction, _Fraction, bool]] = Field(
+        [], max_length=100, description="Each click's x and y, and whether it lies inside the object."
+    )
+
+
+class MaskEdit(BaseModel):
+    number: int
+    time: str
+    case: CaseFacts | None = Field(description="It is null if the case is no longer in the gallery.")
+    image: int
+
+
+class MaskEdits(BaseModel):
+    accepted: int = Field(description="How many images have an accepted mask.")
+    total: int = Field(description="How many edits have not been undone.")
+    edits: list[MaskEdit]
+
+
+class DoubtsWanted(Asked):
+    count: int = Field(12, ge=1, le=100)
+    more: bool = Field(False, description="Check some more cases first, for a second or two.")
+
+
+class DoubtfulMask(CaseFacts):
+    doubt: float | None = Field(description="From 0 to 1. It is null if the run has no segmenter.")
+    best_image: int | None = Field(description="For a case of many images, the number of the most doubtful image.")
+
+
+class DoubtfulMasks(BaseModel):
+    cases: list[DoubtfulMask]
+    checked: int = Field(description="How many of the `total` cases without a true mask have been checked.")
+    total: int
 
 
 class Progress(BaseModel):

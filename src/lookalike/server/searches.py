@@ -1,10 +1,15 @@
 """Turns requests to search, predict and explain into queries, and their results into responses."""
 
+from dataclasses import replace
+
 from lookalike.api.queries import Queries
-from lookalike.gallery.search import Result
+from lookalike.api.search_masks import MaskedGallery, masks_of_run
+from lookalike.gallery.maintenance import Memo
+from lookalike.gallery.search import Result, SearchOptions
 from lookalike.gallery.store import GalleryCase
 from lookalike.io.video import seconds_of
 from lookalike.prediction.answer import Answer, rows_of
+from lookalike.segment.accepted import RunMasks
 from lookalike.server import schemas
 from lookalike.server.lookup import Lookup
 from lookalike.storage.spreadsheet import csv_text
@@ -15,26 +20,33 @@ _FILTERED_VOTES_NOTE = (
 
 
 class Searches:
-    def __init__(self, lookup: Lookup, queries: Queries) -> None:
+    def __init__(self, lookup: Lookup, queries: Queries, masks: RunMasks) -> None:
         self._lookup, self._searcher, self._queries = lookup, lookup.searcher, queries
+        self._masks, self._memo = masks, Memo()
 
     def search(self, query: bytes | str, asked: schemas.Search) -> schemas.Found:
         """Search the gallery with an uploaded image (bytes) or with the id of a gallery case (str)."""
         without = [self._lookup.case(asked.exclude_case)] if asked.exclude_case else []
-        return self._search_response(
-            self._queries.search(self._resolved(query), self._lookup.options(asked), without), asked
-        )
+        return self._search_response(self._queries.search(self._resolved(query), self._options(asked), without), asked)
 
     def predict(self, content: bytes, level: float) -> schemas.Predicted:
         return _prediction_response(self._queries.predict(content, level))
 
     def explain(self, query: bytes | str, case_id: str, asked: schemas.Why) -> schemas.Explained:
-        options = self._lookup.options(asked)
+        options = self._options(asked)
         pair = self._resolved(query), self._lookup.case(case_id)
         return schemas.Explained(**self._queries.explain(*pair, options, asked.number, asked.query_number))
 
     def evidence(self, query: bytes | str, asked: schemas.WhyPredicted) -> schemas.PredictionMap:
         return schemas.PredictionMap(**self._queries.evidence(self._resolved(query), asked.name, asked.number))
+
+    def _options(self, asked: schemas.Focus) -> SearchOptions:
+        options = self._lookup.options(asked)
+        if asked.gallery_masks:
+            state = self._masks.state(), self._searcher.gallery.version
+            masked = self._memo.get("masks", state, lambda: MaskedGallery(self._searcher, masks_of_run(self._masks)))
+            options = replace(options, gallery_masks=masked)
+        return replace(options, mask=masks_of_run(self._masks)) if asked.mask else options
 
     def _resolved(self, query: bytes | str) -> bytes | GalleryCase:
         return self._lookup.case(query) if isinstance(query, str) else query

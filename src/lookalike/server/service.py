@@ -16,9 +16,10 @@ from lookalike.gallery.labelling import Labelling
 from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.overview import Overview
 from lookalike.gallery.search import Searcher
-from lookalike.segment.prediction import MaskPredictor
+from lookalike.segment.accepted import RunMasks
 from lookalike.server import schemas
 from lookalike.server.lookup import HiddenNames, Lookup, ShownNames
+from lookalike.server.mask_editing import MaskEditing
 from lookalike.server.pictures import Pictures
 from lookalike.server.searches import Searches
 from lookalike.storage.label_log import Edit
@@ -31,16 +32,21 @@ _FIRST_CHANGES, _MOST_UNDONE = schemas.Page(limit=3), 20
 class Service:
     """Everything that the routes need to answer requests about one run."""
 
-    def __init__(
-        self, searcher: Searcher, segmenter: MaskPredictor | None, hide_names: bool, edit: bool = False
-    ) -> None:
-        self._searcher, self._has_masks, self._can_edit = searcher, segmenter is not None, edit
+    def __init__(self, searcher: Searcher, masks: RunMasks, hide_names: bool, edit: bool = False) -> None:
+        self._searcher, self._masks, self._can_edit = searcher, masks, edit
         self.names = HiddenNames(searcher.gallery) if hide_names else ShownNames()
         self.lookup, queries = Lookup(searcher, self.names), Queries(searcher)
-        self.searches = Searches(self.lookup, queries)
-        self.pictures, self.browsing = Pictures(self.lookup, queries.files, segmenter), Browsing(self.lookup)
+        self.searches = Searches(self.lookup, queries, masks)
+        self.pictures, self.browsing = Pictures(self.lookup, queries.files, masks), Browsing(self.lookup)
         self.labels = Labels(self.lookup, edit)
+        self._mask_editing = MaskEditing(self.lookup, queries.files, masks) if edit else None
         self._memo, self._grouped_by = Memo(), searcher.run.read_manifest().grouped_by
+
+    @property
+    def mask_editing(self) -> MaskEditing:
+        if self._mask_editing is None:
+            raise HTTPException(403, "Editing masks is off. Start the server with --edit.")
+        return self._mask_editing
 
     def count(self) -> int:
         return len(self._searcher.gallery)
@@ -64,7 +70,7 @@ class Service:
             classes=classes,
             group_noun=_word_for_groups(self._grouped_by),
             most_upload_bytes=most_upload_bytes,
-            has_masks=self._has_masks,
+            has_masks=self._masks.has_any,
             hides_names=self.names.are_hidden,
             can_edit=self._can_edit,
         )

@@ -17,7 +17,7 @@ from lookalike.errors import LookalikeError
 from lookalike.gallery.search import SearchOptions
 from lookalike.inference.model_folder import holds_model
 from lookalike.io.pictures import Picture
-from lookalike.segment.prediction import open_mask_predictor
+from lookalike.segment.accepted import RunMasks
 from lookalike.server.app import create_app
 from lookalike.server.guard import is_loopback
 from lookalike.server.service import Service
@@ -36,8 +36,9 @@ def open_service(
     # The first search is slow, so run one now and spare the user the wait.
     options = SearchOptions(per_class=int(run.predictor.exists()), level=DEFAULT_LEVEL)
     searcher.search(Picture(Path(), "", (64, 64), Image.new("RGB", (64, 64))), options)
-    segmenter = open_mask_predictor(run, device) if run.segmenter.exists() else None
-    service = Service(searcher, segmenter, hide_names or run.hides_names, edit)
+    if (masks := RunMasks(run, device)).has_segmenter:
+        masks.segmenter()
+    service = Service(searcher, masks, hide_names or run.hides_names, edit)
     service.info(0)  # The first call of this is slow too, in a large gallery.
     return service
 

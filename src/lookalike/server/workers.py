@@ -95,6 +95,8 @@ class Workers:
         self.map = Worker(source)
         self.edits = Worker(source)
         """The worker for label edits, which may have to wait while another process edits labels."""
+        self.sam = Worker(source)
+        """The worker for the mask editor's boxes and clicks, which must not wait for a search."""
 
     def prepare_map(self) -> None:
         """Start computing the gallery's map in the background, since it takes some seconds."""

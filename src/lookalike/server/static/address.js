@@ -6,9 +6,9 @@ import { element, keyed } from "./dom.js";
 import { showError } from "./notices.js";
 
 const LISTS = ["where", "more", "less", "concept"];
-/** The changes that close the viewers. `look` is a case by itself, and `open` a case beside the query. */
-export const CLOSED = { look: null, why: null, open: null, image: null, query_image: null };
-export const NO_STEERING = { box: null, more: [], less: [], concept: [], appearance: null, weights: null, finding: null, where: [] };
+/** The changes that close the viewers. `look` is a case by itself, `open` beside the query, and `outline` in the mask editor. */
+export const CLOSED = { look: null, why: null, open: null, outline: null, image: null, query_image: null };
+export const NO_STEERING = { box: null, by_masks: null, more: [], less: [], concept: [], appearance: null, weights: null, finding: null, where: [] };
 const NO_QUERY = { ...CLOSED, case: null, upload: null, box: null, more: [], less: [], exclude_group: null };
 const NO_BROWSING = { shelf: null, lasso: null, at: null };
 let changed = () => {};

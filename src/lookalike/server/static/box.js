@@ -2,6 +2,7 @@
 
 import { go, numbersIn, state } from "./address.js";
 import { ARROWS, byId, clamp, place } from "./dom.js";
+import { info } from "./info.js";
 
 const STEP = 0.05, SMALLEST = 0.02, FIRST = [0.3, 0.3, 0.7, 0.7];
 const HELP = "To search by one region only, drag a box on the image.";
@@ -26,12 +27,13 @@ export function showBox(canBox) {
   query.classList.toggle("can-box", canBox);
   byId("draw-box").hidden = byId("box-help").hidden = !canBox;
   byId("clear-box").hidden = !state.box;
+  Object.assign(byId("by-masks"), { hidden: !(info.has_masks && (canBox || state.by_masks)), ariaPressed: String(Boolean(state.by_masks)) });
   if (!start) setBox(numbersIn(state.box));
 }
 
 function searchBy(value) {
   byId("draw-box").ariaPressed = "false";
-  go({ box: asText(value) });
+  go({ box: asText(value), by_masks: null });
   setBox(numbersIn(state.box));
 }
 
@@ -79,4 +81,5 @@ query.onblur = () => {
 };
 byId("box-help").textContent = HELP;
 byId("draw-box").onclick = () => { byId("draw-box").ariaPressed = String(!isChoosing()); };
+byId("by-masks").onclick = () => go(state.by_masks ? { by_masks: null } : { by_masks: 1, masks: 1, box: null, finding: null });
 byId("clear-box").onclick = () => { searchBy(null); query.focus(); };

@@ -31,7 +31,7 @@ function takeShape({ target }) {
   hasShape = true;
 }
 
-/** Make a case's card. `open` says what a click on it does: "search" by it, "compare" it with the query, or "look". */
+/** Make a case's card. `open` says what a click on it does: "search" by it, "compare" it with the query, "look", or call it. */
 export function card(one, { open = "search", rank = null, mask = null, lines = [], below = null, isLabelled = true } = {}) {
   const name = nameOf(one), content = [
     element("img", { loading: open === "search" ? "lazy" : "eager", src: routeTo(...pictureOf(one, mask)), alt: "", onload: takeShape }),
@@ -41,7 +41,7 @@ export function card(one, { open = "search", rank = null, mask = null, lines = [
     ...lines.filter(Boolean).map((text) => element("small", { className: "wraps" }, text)),
   ];
   const properties = { className: "open", key: `open ${one.id}`, title: `${name}\n${factsInWords(one)}`.trim() };
-  const onclick = () => (open === "look" ? look(one) : go({ open: one.id }));
+  const onclick = () => (typeof open === "function" ? open() : open === "look" ? look(one) : go({ open: one.id }));
   const face = open === "search" ? link(() => toQuery({ case: one.id }), properties, ...content) : element("button", { ...properties, type: "button", onclick }, ...content);
   const enlarge = button("Enlarge", { className: "enlarge", key: `enlarge ${one.id}`, ariaLabel: `Enlarge ${name}`, onclick: () => look(one) });
   const made = element("li", { className: `card ${one.kind}` }, face, element("div", { className: "over" }, enlarge), tick(one.id, name), below);

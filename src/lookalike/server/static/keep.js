@@ -73,7 +73,7 @@ byId("save-picture").onclick = once(async () => {
   ];
   const images = await Promise.all(blobs.map((blob) => createImageBitmap(blob)));
   const cells = images.map((image, index) => ({ image, caption: captions[index], box: index ? null : search.focus.box }));
-  const notes = [search.window, mask && "The outlines are predicted masks.", ...circumstances(search), "Similarity runs from −1 to 1, and is not a probability."];
+  const notes = [search.window, mask && "The outlines are predicted masks, except where one was accepted.", ...circumstances(search), "Similarity runs from −1 to 1, and is not a probability."];
   saveSheet(cells, { columns: Math.min(6, cells.length), side: 260, notes, name: "lookalike-search.png" });
 });
 

@@ -5,10 +5,12 @@ import { showComparison } from "./compare.js";
 import { byId, whenChanged } from "./dom.js";
 import { showFilters } from "./filters.js";
 import { showGrid } from "./grid.js";
-import { refreshInfo, watchInfo } from "./info.js";
+import { info, refreshInfo, watchInfo } from "./info.js";
 import "./keep.js";
 import { showMap } from "./map.js";
+import { showMasks } from "./masks.js";
 import { reported } from "./notices.js";
+import { showOutlining } from "./outlining.js";
 import { watchProgress } from "./progress.js";
 import { showReading } from "./reading.js";
 import { showReview } from "./review.js";
@@ -17,7 +19,7 @@ import { showTray } from "./selection.js";
 import { showSorting } from "./sorting.js";
 import { watchUploads } from "./uploads.js";
 
-const VIEWS = new Map([["gallery", ["Gallery", showGrid]], ["map", ["Map", showMap]], ["label", ["Label", showReview]], ["search", ["Search", showSearch]]]);
+const VIEWS = new Map([["gallery", ["Gallery", showGrid]], ["map", ["Map", showMap]], ["label", ["Label", showReview]], ["masks", ["Masks", showMasks]], ["search", ["Search", showSearch]]]);
 const tabs = new Map();
 /** The state of the latest search, to which the tab "Search" returns. */
 let lastSearch = null;
@@ -32,12 +34,14 @@ const switchTo = whenChanged((view) => {
 function showViewers() {
   showComparison(shownSearch());
   showReading(shownSearch());
+  showOutlining();
 }
 
 function show() {
-  const view = VIEWS.has(state.view) ? state.view : "gallery", section = byId(`${view}-view`);
+  const view = VIEWS.has(state.view) && (state.view !== "masks" || info.can_edit) ? state.view : "gallery", section = byId(`${view}-view`);
   if (view === "search") lastSearch = state;
   tabs.get("search").hidden = !lastSearch;
+  tabs.get("masks").hidden = !info.can_edit;
   switchTo(view);
   showFilters(section.querySelector(".filter-slot"));
   showSorting();

@@ -7,8 +7,9 @@ import { factsInWords } from "./cards.js";
 import { closesByAddress, setOpen } from "./dialogs.js";
 import { byId, element, percent, redraw, whenChanged } from "./dom.js";
 import { HeatMap, styleChoice } from "./heat.js";
-import { className, hasNumbers, labels, revision } from "./info.js";
+import { className, hasNumbers, info, labels, revision } from "./info.js";
 import { labelForm } from "./labelling.js";
+import { outline } from "./outlining.js";
 import { QUERY, asking, currentQuery } from "./query.js";
 import { predictionInWords, warningsOf } from "./record.js";
 import { saveSheet } from "./sheet.js";
@@ -86,6 +87,7 @@ export function showReading(shown) {
   byId("evidence").value = state.why ?? "";
   [byId("evidence-style").hidden, byId("reading-label").hidden] = [!state.why, Boolean(state.why)];
   byId("find-similar").hidden = isQuery;
+  Object.assign(byId("edit-mask"), { hidden: !info.can_edit || !subject.id, onclick: () => outline({ id: subject.id, best_image: viewer.number }) });
   loadIfChanged(subject, state.why, state.image ? Number(state.image) : null, state.masks, revision);
 }
 

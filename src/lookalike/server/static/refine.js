@@ -23,6 +23,8 @@ export const focus = () => ({
   appearance: state.appearance,
   weights: numbersIn(state.weights),
   box: numbersIn(state.box),
+  mask: state.by_masks,
+  gallery_masks: state.by_masks,
   finding: state.finding,
   more_like: state.more,
   less_like: state.less,
@@ -31,6 +33,7 @@ export const focus = () => ({
 
 export const focusInWords = () => [
   state.box && "a region",
+  state.by_masks && "the masks",
   state.finding && `the regions that speak for ${className(state.finding)}`,
   state.appearance && `appearance at ${Math.round(100 * state.appearance)}%`,
   state.weights && `subspaces weighted ${state.weights.replaceAll(",", ":")}`,
@@ -119,7 +122,7 @@ export function showRefine() {
 }
 
 byId("refine").open = !isNarrow();
-byId("finding").onchange = ({ target }) => go({ finding: target.value || null });
+byId("finding").onchange = ({ target }) => go({ finding: target.value || null, by_masks: null });
 byId("one-per-group").onchange = ({ target }) => go({ one_per_group: target.checked || null });
 byId("own-group").onchange = ({ target }) => go({ own_group: target.checked || null });
 byId("exclude-group").onchange = ({ target }) => go({ exclude_group: target.value.trim() || null });

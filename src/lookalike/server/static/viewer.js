@@ -33,6 +33,8 @@ export class Viewer extends EventTarget {
   overlays = new Set();
   /** Further results on this slide, each with `slide`, `box`, `rank` and `open`. */
   others = [];
+  /** Whether the user may have the case's mask drawn into the picture. */
+  offersMask = true;
   #wanted = null;
   #shown = null;
   #slide = null;
@@ -140,7 +142,7 @@ export class Viewer extends EventTarget {
     if (!this.#shown) throw new Error("The picture could not be loaded, so nothing was saved. Open the case again.");
     this.camera.drawNow();
     const text = (...names) => names.map((name) => this.#part(name).textContent).filter(Boolean).join(" · ");
-    return { image: this.canvas, caption: [text("role", "label", "name"), text("place"), this.#shown.window, this.#shown.mask && "The outline is the predicted mask.", text("caveat"), text("note")] };
+    return { image: this.canvas, caption: [text("role", "label", "name"), text("place"), this.#shown.window, this.#shown.mask && "The outline is the predicted mask, unless one was accepted.", text("caveat"), text("note")] };
   }
 
   #part(name) {
@@ -151,7 +153,7 @@ export class Viewer extends EventTarget {
     this.#wanted = position;
     this.steps.show(position, this.#explanation?.shares, this.#best);
     const mask = this.#part("mask");
-    [mask.hidden, mask.querySelector("input").checked] = [!info.has_masks || Boolean(this.display.slide || position.stack?.plane), Boolean(state.masks)];
+    [mask.hidden, mask.querySelector("input").checked] = [!info.has_masks || !this.offersMask || Boolean(this.display.slide || position.stack?.plane), Boolean(state.masks)];
     await this.#load();
     return this.#shown?.stack === position.stack && this.#shown.index === position.index;
   }

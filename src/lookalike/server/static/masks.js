@@ -1,0 +1,83 @@
+// The view for masks: the cases whose masks are most doubtful, and the masks that have been accepted.
+
+import { state } from "./address.js";
+import { getJson, latest, request, routeTo } from "./api.js";
+import { card, nameOf } from "./cards.js";
+import { button, byId, counted, element, redraw, whenChanged } from "./dom.js";
+import { info, revision } from "./info.js";
+import { outline, undoMask, watchOutlining } from "./outlining.js";
+import { caseRoute } from "./query.js";
+
+const AT_ONCE = 12, ON_A_PAGE = 20;
+let offered = [], wanted = ON_A_PAGE, isCheckingAll = false;
+
+function drawDoubts({ cases, checked, total }) {
+  const isRanked = cases.some(({ doubt }) => doubt !== null), among = checked < total ? `the ${checked.toLocaleString("en")} checked so far, of ` : "";
+  offered = cases;
+  byId("unsure-title").textContent = isRanked || !total ? "Doubtful masks" : "Draw these masks";
+  byId("unsure-status").textContent = !total ? "No case is waiting for a mask."
+    : isRanked ? `The model is least sure of these, among ${among}${counted(total, "case")}. Click one to correct its mask.`
+    : "The run has no segmenter yet. Click a case to outline its object. About ten masks are a start.";
+  Object.assign(byId("check-all"), { hidden: !isRanked || checked >= total, textContent: isCheckingAll ? "Stop checking" : "Check all cases" });
+  redraw(byId("unsure"), cases.map((one) => card(one, { open: () => outline(one), mask: isRanked || null, isLabelled: "label" in info.filters })), byId("unsure-title"));
+}
+
+const showDoubts = latest(async (signal) => {
+  let found;
+  do {
+    found = await getJson("masks/doubts", { count: AT_ONCE, more: isCheckingAll }, { signal });
+    isCheckingAll &&= found.checked < found.total && state.view === "masks" && !state.outline;
+    drawDoubts(found);
+  } while (isCheckingAll);
+});
+
+function entry({ number, time, case: one, image }) {
+  const name = one ? `${nameOf(one)}${one.has_many_images ? `, image ${image + 1}` : ""}` : "No longer in the gallery", best_image = one?.has_many_images ? image : null;
+  // The edit's number keeps the browser from showing the picture of an earlier mask.
+  const src = one && routeTo(caseRoute(one.id, "/image"), { mask: true, number: best_image, side: 128, edit: number });
+  return element(
+    "li",
+    {},
+    one && button(element("img", { src, alt: `Edit the mask of ${name}`, loading: "lazy" }), { key: `mask ${number}`, className: "picture", onclick: () => outline({ ...one, best_image }) }),
+    element("span", {}, name, element("small", {}, new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }))),
+    button("Undo", { key: `undo mask ${number}`, ariaLabel: `Undo the mask of ${name}`, onclick: undoMask(number) }),
+  );
+}
+
+const showAccepted = latest(async (signal) => {
+  const edits = [];
+  let page;
+  do edits.push(...(page = await getJson("masks", { offset: edits.length, limit: ON_A_PAGE }, { signal })).edits);
+  while (page.edits.length && edits.length < Math.min(wanted, page.total));
+  byId("accepted-status").textContent = `${page.accepted ? `${counted(page.accepted, "mask")} accepted.` : "None yet."} Masks are kept with the run, and your own files stay as they are.`;
+  redraw(byId("accepted"), edits.map(entry), byId("accepted-title"));
+  byId("older-masks").hidden = edits.length >= page.total;
+});
+
+const draw = whenChanged(() => Promise.all([showDoubts(), showAccepted()]));
+/** SAM takes some seconds to load, which pass while the user chooses a case. A failure shows at its first use. */
+const loadSam = whenChanged(() => request("masks/sam", {}, { method: "POST" }).catch(() => {}));
+
+export function showMasks() {
+  return info.can_edit && draw(revision)?.then?.(() => void loadSam());
+}
+
+/** The offered case that follows the one with this id, or the first if that case is no longer offered. */
+function following(id) {
+  const next = state.view === "masks" && offered[(offered.findIndex((one) => one.id === id) + 1) % offered.length];
+  return next && next.id !== id ? next : null;
+}
+
+watchOutlining(following, () => {
+  draw.forget();
+  return state.view === "masks" && showMasks();
+});
+byId("check-all").onclick = () => {
+  isCheckingAll = !isCheckingAll;
+  byId("check-all").textContent = isCheckingAll ? "Stop checking" : "Check all cases";
+  if (isCheckingAll) showDoubts();
+};
+byId("older-masks").onclick = () => {
+  wanted += ON_A_PAGE;
+  showAccepted();
+};
