@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,11 @@ import lookalike
 from lookalike.data.split_file import read_split
 from lookalike.io import mask_folders
 from lookalike.segment import probe
+from lookalike.segment.job import prepare
+from lookalike.segment.segmenter import open_segmenter
+from lookalike.settings import updated
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_segmenter_graph")
 LEARNS = {"steps": 70, "encoder": "none", "image_size": "32x48", "settings": {"width": 4, "rate": 0.02, "batch": 8}}
@@ -133,6 +139,32 @@ def test_a_run_without_labels_learns_from_three_masks(pictures, masks, quick, tm
     )
     assert segment.train(learn_from=drawn, steps=1, encoder="none", settings={"width": 2})["proxies"] == 9
     assert segment.evaluate(masks=masks)["images"] == 9
+
+
+def test_validation_labels_set_the_peak_that_a_mask_needs(segmented_run, tmp_path):
+    folder = RunFolder(segmented_run)
+    segmenter = open_segmenter(folder, "cpu")
+    trainer = prepare(folder, segmenter.description.settings, None, Cache(tmp_path), "cpu").trainer
+    rows = np.arange(60)
+    pictures = trainer.images.read_several(rows.tolist())
+    before = segmenter.probabilities(pictures)
+    order = np.argsort(before.max(axis=(1, 2)))
+    assert before[order[15]].max() > segmenter.threshold
+
+    def with_background(chosen):
+        labels, settings = (
+            np.where(np.isin(rows, chosen), "clear", "spot"),
+            updated(trainer.settings, background_class="clear"),
+        )
+        return (
+            replace(trainer, labels=labels, settings=settings).with_least_peak(segmenter, rows).probabilities(pictures)
+        )
+
+    after = with_background(order[:20])
+    assert (after[order].max(axis=(1, 2)) > segmenter.threshold).tolist() == [False] * 19 + [True] * 41
+    assert (after[order[20:]] == before[order[20:]]).all()
+    # If the background class has the highest peaks, only a tenth of the other images may lose their masks.
+    assert (with_background(order[40:])[order[4:]] == before[order[4:]]).all()
 
 
 def test_the_probe_is_a_logistic_regression(monkeypatch):

@@ -68,6 +68,8 @@ class Record(Settings):
     cross_validation: CrossValidation | None = None
     output_threshold: float = 0.5
     """The probability above which the U-Net's output counts as foreground."""
+    least_peak: float = 0
+    """A map whose highest probability is no more than this is scaled down, so that it gives an empty mask."""
     curve: list[float] | None = None
     """The mean Dice of the thresholded maps against the true validation masks, at each of `THRESHOLDS`."""
     validation_dice: float | None = None

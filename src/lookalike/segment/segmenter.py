@@ -48,7 +48,11 @@ class Segmenter(MaskPredictor):
             self.unet(pixels),
             *(self.unet(pixels.flip(axes)).flip([axis + 1 for axis in axes]) for axes in flips),
         ]
-        return torch.stack(logits).sigmoid().mean(dim=0).squeeze(1)
+        values, least = torch.stack(logits).sigmoid().mean(dim=0), self.description.record.least_peak
+        if least > self.threshold:
+            is_present = values.amax(dim=(1, 2, 3), keepdim=True) > least
+            values = torch.where(is_present, values, values * (0.99 * self.threshold / least))
+        return values.squeeze(1)
 
 
 def save_segmenter(segmenter: Segmenter, folder: Path) -> None:

@@ -43,6 +43,9 @@ _ZOOMS, _SHIFT = (0.7, 1.3), 0.3
 _MOST_SLICES_WITH_MAPS = 32
 # With this many drawn images, they fill half of each batch. The more there are, the less the proxy masks can add.
 _DRAWN_FOR_HALF_A_BATCH = 30
+_WEIGHT_OF_PRESENCE, _SHARE_AT_THE_PEAK = 0.3, 0.002
+_SHARE_OF_EMPTY_MASKS, _MOST_OBJECTS_LOST = 0.95, 0.1
+_FEWEST_PEAKS, _MOST_PEAKS = 10, 200
 
 
 @dataclass(frozen=True)
@@ -228,7 +231,9 @@ class SegmenterTrainer:
             with self.runtime.autocast():
                 logits = model(pixels)
             loss = binary_cross_entropy_with_logits(logits, targets)  # Equation 5 of the ADSL paper.
-            return loss + _dice_loss(logits, targets) if self.drawn or self.images.has_cases else loss
+            if self.drawn or self.images.has_cases or (settings.background_class and settings.recipe != "paper"):
+                loss = loss + _dice_loss(logits, targets) + _WEIGHT_OF_PRESENCE * _presence_loss(logits, targets)
+            return loss
 
         validate = partial(self._validate, Segmenter(description, unet)) if self.true_masks else None
         pretrained = unet.down if self.encoder_weights else None
@@ -245,6 +250,26 @@ class SegmenterTrainer:
         if best := loop.history[best_round(loop.history)].metrics:
             record = updated(record, validation_dice=best["score"], output_threshold=best["threshold"])
         return Segmenter(updated(description, record=record), unet)
+
+    def with_least_peak(self, segmenter: Segmenter, rows: np.ndarray) -> Segmenter:
+        """Return the segmenter with the peak probability that a mask needs, chosen on the labels of held-out `rows`.
+
+        Nearly all images of the background class then get an empty mask, unless too many other images would too.
+        """
+        background, labels = self.settings.background_class, self.labels[rows]
+        kinds = rows[labels == background], rows[~np.isin(labels, ["", background or ""])]
+        if self.settings.recipe == "paper" or self.images.has_cases or min(map(len, kinds)) < _FEWEST_PEAKS:
+            return segmenter
+
+        def peaks(rows: np.ndarray) -> np.ndarray:
+            batches = self.batches_of(evenly_spaced(rows, _MOST_PEAKS))
+            found = (segmenter.per_structure(self.images.read_several(numbers.tolist())) for numbers in batches)
+            return np.concatenate([values.max(axis=(1, 2, 3)) for values in found])
+
+        without, others = map(peaks, kinds)
+        least = min(np.quantile(without, _SHARE_OF_EMPTY_MASKS), np.quantile(others, _MOST_OBJECTS_LOST))
+        record = updated(segmenter.description.record, least_peak=float(least))
+        return Segmenter(updated(segmenter.description, record=record), segmenter.unet)
 
     def _validate(self, segmenter: Segmenter, steps: int) -> dict[str, float]:
         """Return the mean Dice on the validation masks, and the threshold on the U-Net's output that gives it."""
@@ -265,6 +290,18 @@ class SegmenterTrainer:
         if not self.true_masks:
             return None
         return self.true_masks.at(np.flatnonzero(self.labels[self.true_masks.rows] != self.settings.background_class))
+
+
+def _presence_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the cross-entropy of each image's highest logits as a prediction of whether it shows any structure.
+
+    The Dice loss ignores absent structures, so without this loss the U-Net would outline something in every image.
+    The images with and without a structure weigh the same in all, so that a rare object is not suppressed.
+    """
+    peaks = logits.flatten(1).topk(max(1, round(_SHARE_AT_THE_PEAK * logits[0, 0].numel()))).values.mean(dim=1)
+    is_present = targets.amax(dim=(1, 2, 3)) > 0.5
+    weights = 0.5 / torch.where(is_present, is_present.sum(), (~is_present).sum())
+    return binary_cross_entropy_with_logits(peaks, is_present.float(), weights, reduction="sum")
 
 
 def _dice_loss(logits: Tensor, targets: Tensor) -> Tensor:
