@@ -28,6 +28,7 @@ from lookalike.inference.encoded import Parts
 from lookalike.io.files import absolute
 from lookalike.io.video import seconds_of, time_of
 from lookalike.metrics.shift import shift_warnings
+from lookalike.networks.opening import compile_meanwhile
 from lookalike.prediction.answer import number_ranges, rows_of, time_ranges, with_joined_lists
 from lookalike.prediction.priors import Priors
 from lookalike.report.picture_file import check_picture_target, write_picture
@@ -86,7 +87,7 @@ def predict(
                     "For a picture, pass --plot."
                 )
             refuse_existing(target, overwrite)
-        encoder = open_encoder(folder.path, device)
+        compile_meanwhile(encoder := open_encoder(folder.path, device))
         dataset = read_image_or_dataset(data_settings(source, options), encoder.description.cases)
     if picture:
         _check_can_plot(picture, dataset, overwrite)
