@@ -16,10 +16,10 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 from serving import client_at, served
 
+from lookalike.api.opening import open_encoder
 from lookalike.gallery.nearest import update_index
 from lookalike.gallery.store import Gallery
 from lookalike.inference.encoded import Encoded
-from lookalike.networks.saving import open_encoder
 from lookalike.storage.run_folder import RunFolder
 
 NOISE, OPENINGS = 0.3, 5
@@ -54,7 +54,7 @@ def fill(run, count):
         ]
         mark = len(gallery)
         copies = [replace(one, path=f"{one.path}-{mark}", digest=f"{one.digest}-{mark}") for one in cases[:missing]]
-        gallery.put(copies, Encoded(np.hstack(parts), encoded.appearances[:missing]), previews[:missing])
+        gallery.put(copies, Encoded(np.hstack(parts), encoded.appearances[:missing]), previews[:missing], are_new=True)
     update_index(gallery, subspaces)
 
 

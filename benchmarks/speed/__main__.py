@@ -8,6 +8,7 @@ python benchmarks/speed [PART ...]
 
 import argparse
 import importlib
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -44,4 +45,9 @@ for part in parts:
     print(f"\n{part}: {module.__doc__}", flush=True)
     with tempfile.TemporaryDirectory() as work:
         os.environ["LOOKALIKE_CACHE"] = str(options.cache or Path(work) / "cache")
-        module.measure(options, Path(work))
+        # A process inherits its parent's peak memory, so no part may raise that of this process.
+        process = multiprocessing.get_context("fork").Process(target=module.measure, args=(options, Path(work)))
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(process.exitcode)

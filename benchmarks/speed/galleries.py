@@ -5,7 +5,7 @@ from measuring import GALLERY_SIZES, command, report_usage, run_to_use, with_gal
 
 def measure(options, work):
     run, (first, second, *_) = run_to_use(options, work), sorted((options.data / "ham10000/images").iterdir())
-    report_usage("--help", [command("--help") for _ in range(3 * options.repeats)])
+    report_usage("--help", [command("--help") for _ in range(options.repeats)])
     for title, arguments in {
         "cache": ("cache",),
         "explain": ("explain", run, first, second),

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import astuple, dataclass
 from typing import Any
 
-GALLERY_SIZES = (300, 50_000)
+GALLERY_SIZES = (300, 20_000)
 # With a named backbone no learner is added, so every release trains the same network.
 BRIEFLY = ("--backbone", "facebook/dinov2-small", "--image-size", "126x154", "--steps", 20)
 
@@ -102,11 +102,12 @@ def _with_gallery_of(size, run, folder):
     from lookalike.storage.run_folder import RunFolder
 
     copy, identity = RunFolder(shutil.copytree(run, folder)), open_encoder(run, "cpu").identity
-    shutil.rmtree(copy.gallery / "cases.lance")
-    (copy.gallery / "gallery.json").unlink()
+    shutil.rmtree(copy.gallery)
     cases = (whole := Gallery(RunFolder(run).gallery, identity)).cases()[:size]
     encoded, previews = whole.contents([case.id for case in cases])
     Gallery.open_or_create(copy.gallery, identity, encoded).put(cases, encoded, previews, are_new=True)
+    for file in whole.folder.glob("*.safetensors"):
+        shutil.copy(file, copy.gallery)
     fill(copy, size)
     return folder, cases[0]
 
