@@ -45,7 +45,7 @@ class ColourBackend:
     def __init__(self):
         self.calls_with_positions = 0
 
-    def run(self, pixels, positions=False):
+    def run(self, pixels, positions=False, as_searched=True):
         self.calls_with_positions += positions
         cells = pixels.reshape(-1, 4, 8, 4, 8, 3).mean(axis=(2, 4), dtype=np.float32) / 255 - 0.5
         vectors = cells @ np.random.default_rng(0).standard_normal((3, 6), np.float32)

@@ -64,8 +64,9 @@ class Backend(Protocol):
     def batch_size(self) -> int:
         """How many images to give to `run` at once."""
 
-    def run(self, pixels: np.ndarray, positions: bool = False) -> ImageOutputs:
+    def run(self, pixels: np.ndarray, positions: bool = False, as_searched: bool = True) -> ImageOutputs:
         """Run the network on uint8 pixels (B, H, W, 3).
 
-        Each position's vector costs extra time, so it is computed only if `positions` is true.
+        Each position's vector costs extra time, so it is computed only if `positions` is true. The positions add up
+        to the embedding that a search uses. Without `as_searched` they may miss it by a rounding error, to save time.
         """

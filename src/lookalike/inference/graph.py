@@ -8,9 +8,10 @@ import hashlib
 import json
 import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from lookalike.errors import LookalikeError
 from lookalike.inference.backend import ImageOutputs
 from lookalike.inference.description import Description, Subspaces
 from lookalike.inference.model_folder import WEIGHTS_FILE
-from lookalike.inference.runtime import Graph, GraphPrecision, images_at_once
+from lookalike.inference.runtime import Graph, GraphPrecision, images_at_once, streams
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import read_json, write_json
 
@@ -118,16 +119,17 @@ class GraphBackend:
         """Start compiling the graph in another thread, instead of at its first use."""
         self.stored.graph.compile_meanwhile(OUTPUTS_WITHOUT_POSITIONS, self._precision)
 
-    def run(self, pixels: np.ndarray, positions: bool = False) -> ImageOutputs:
+    def run(self, pixels: np.ndarray, positions: bool = False, as_searched: bool = True) -> ImageOutputs:
         graph = self.stored.graph
         if not positions:
             return ImageOutputs(*graph.run(pixels, OUTPUTS_WITHOUT_POSITIONS, self._precision))
-        exact = ImageOutputs(*graph.run(pixels, len(OUTPUT_NAMES)))
-        if self._precision == "float32":
-            return exact
+        if self._precision == "float32" or not as_searched:
+            return ImageOutputs(*graph.run(pixels, len(OUTPUT_NAMES)))
         # An explanation must add up to the similarity that a search shows. The positions are therefore computed in
         # float32, and the rounding error of the search's embedding is shared equally among them.
+        with ThreadPoolExecutor(2 if len(pixels) < streams() else 1) as pool:  # An idle core takes the second pass.
+            exact, rounded = pool.map(partial(self.run, pixels, as_searched=False), (True, False))
         assert exact.positions is not None
-        rounded, (_, height, width, _) = self.run(pixels), exact.positions.shape
+        _, height, width, _ = exact.positions.shape
         share = (rounded.embeddings - exact.embeddings)[:, None, None] / (height * width)
         return replace(rounded, positions=exact.positions + share, unplaced=exact.unplaced)

@@ -45,7 +45,7 @@ class TorchBackend:
         learners = [learner.weight for learner in self.description.learners]
         return fingerprint(self.network, *settings, *views.of_volumes, *learners)
 
-    def run(self, pixels: np.ndarray, positions: bool = False) -> ImageOutputs:
+    def run(self, pixels: np.ndarray, positions: bool = False, as_searched: bool = True) -> ImageOutputs:
         return self._outputs(lambda outputs: outputs(self.runtime.send(pixels), positions))
 
     @torch.no_grad()

@@ -273,7 +273,8 @@ def _with_shifted_views(encoder: Encoder, reduced: Image.Image, unshifted: Attri
     shifted: list[Attribution] = []
     for start in range(0, len(views), size):
         batch = np.stack(views[start : start + size])
-        shifted += raw_attributions(encoder, [reduced] * len(batch), encoder.backend.run(batch, positions=True))
+        outputs = encoder.backend.run(batch, positions=True, as_searched=False)
+        shifted += raw_attributions(encoder, [reduced] * len(batch), outputs)
     return [*shifted[:middle], unshifted, *shifted[middle:]]
 
 
