@@ -70,7 +70,7 @@ def test_a_case_opens_by_itself_and_takes_an_overlay_and_a_tool(visit, address, 
     plain, image = pixels(page, "case"), lookalike.read_image(pictures[0].with_name(name))
     assert plain[plain.any(axis=2)].mean(axis=0) == pytest.approx(image.mean((0, 1)), abs=6) and not searches(page)
     check_accessibility(page)
-    page.locator("#case").get_by_label("Outline the predicted mask").check()
+    page.locator("#case").get_by_label("Outline the mask").check()
     assert np.abs(pixels(page, "case") - plain).max() > 50
 
     page.evaluate("""async () => {
