@@ -52,7 +52,8 @@ def graph_of_network(network: Network, predictor: Predictor | None, cautions: Se
 
 def graph_of_segmenter(segmenter: Segmenter) -> Graph:
     module = Calling(segmenter.unet, lambda pixels: (segmenter.over_flips(pixels),))
-    return Graph(module, segmenter.views, ["probability"], {"threshold": segmenter.threshold})
+    metadata = {"threshold": segmenter.threshold, "structures": [structure.name for structure in segmenter.structures]}
+    return Graph(module, segmenter.views, ["probability"], metadata)
 
 
 def write_onnx(graph: Graph, target: Path) -> float:

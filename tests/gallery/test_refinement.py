@@ -69,7 +69,7 @@ def test_a_refined_score_is_the_sum_that_its_explanation_gives(model, stored):
     assert {case.id: score for case, score in found} == pytest.approx(expected, abs=1e-3)
 
     options = SearchOptions(k=2, refinement=refinement, weights=[1, 3], box=[0, 0, 0.6, 0.7])
-    a = searcher.query_attribution(picture.reduced, picture.size, options)
+    a = searcher.query_attribution(picture, options)
     for case, score in searcher.search(picture, options).neighbours:
         b = attribution_of(searcher.encoder, read_picture(Path(case.path), searcher.encoder.views).reduced)
         why = explain(a, b.weighted(searcher.weights(options)))
