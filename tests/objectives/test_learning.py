@@ -50,6 +50,14 @@ def test_it_learns(case, tinted, tmp_path):
     assert learned(tinted, tmp_path, CASES[case]) > LEARNED
 
 
+def test_a_grouping_with_one_group_learns_about_as_well_as_single(tinted, tmp_path):
+    # The training is short, because after a long one both would be perfect.
+    settings = {"embedding.subspaces": 1, "budget.steps": 40}
+    single, grouping = (learned(tinted, tmp_path / m, settings | {"method": m}) for m in ("single", "a-grouping"))
+    assert single > LEARNED / 2
+    assert grouping == pytest.approx(single, abs=0.1)
+
+
 def test_neither_the_backbone_nor_a_collapsed_embedding_would_pass(tinted, tmp_path):
     assert learned(tinted, tmp_path / "begun", {"method": "single", "budget.steps": 2}) < LEARNED / 2
     # The decorrelation then has its full weight on these subspaces of 16 dimensions, which is far too much.
