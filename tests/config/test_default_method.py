@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.special import softmax
 
 import lookalike
-from lookalike.config import budget, effort, plan
+from lookalike.config import budget, effort, learners, plan
 from lookalike.config.effort import Speeds
 from lookalike.config.plan import resolve_model
 from lookalike.config.request import make_request
@@ -77,7 +77,8 @@ def small_vit(monkeypatch):
     config = {"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6, "patch_size": 14}
     source = Source(described("small", "dinov2", config | {"model_type": "dinov2"}, {}), None)
     monkeypatch.setattr(effort, "choose_backbone", lambda request: ("small", source))
-    monkeypatch.setattr(plan, "locate", lambda name, pretrained: locate(name, pretrained=False))
+    for module in (plan, learners):
+        monkeypatch.setattr(module, "locate", lambda name, pretrained: locate(name, pretrained=False))
 
     def resolved(images, minutes, unseen=False, seconds_per_pixel=4e-7, side=300, **more):
         at_speed(monkeypatch, seconds_per_pixel)
@@ -117,8 +118,9 @@ def test_without_its_weights_the_second_learner_is_left_out(small_vit, monkeypat
     def offline(name, pretrained):
         raise LookalikeError("No connection.")
 
-    monkeypatch.setattr(plan, "locate", offline)
-    assert small_vit(1000, 14).learners == ()
+    monkeypatch.setattr(learners, "locate", offline)
+    config, alone = small_vit(1000, 14), small_vit(1000, 14, learners="none")
+    assert config.learners == () and (config.backbone, config.views) == (alone.backbone, alone.views)
     assert "no second learner" in capsys.readouterr().err
 
 

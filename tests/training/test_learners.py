@@ -147,7 +147,10 @@ def test_the_records_name_the_learners_but_not_their_folder(run, tiny_convnext, 
     assert "tiny-convnext" in card and "weights of 25% and 75%" in card
     for text in (card, (run / "report.html").read_text()):
         assert "The model joined 2 neural networks" in text and "on the validation set, and was left out" in text
-    assert str(tiny_convnext.parent) not in card + (run / "model/model.json").read_text()
+    assert (
+        str(tiny_convnext.parent)
+        not in card + (run / "model/model.json").read_text() + (run / "report.html").read_text()
+    )
     assert not RunFolder(run).learner_checkpoints.exists()
     save_network(load_network(run / "model"), tmp_path / "model")
     torch.testing.assert_close(weights(tmp_path), weights(run), rtol=0, atol=0)
@@ -196,9 +199,11 @@ def test_a_training_that_stops_in_an_added_learner_resumes_there(refit, table, o
     assert cut == whole
 
 
-def test_start_from_continues_each_learner(run, table, tiny_convnext, chosen_weights, tmp_path, monkeypatch):
-    monkeypatch.chdir(tiny_convnext.parent)  # The dropped learner starts anew, and is found by its name.
-    lookalike.train(table, tmp_path, start_from=run, steps=1, learning_rate=1e-9)
+@pytest.mark.parametrize("is_named", [False, True])
+def test_start_from_continues_each_learner(run, table, options, is_named, chosen_weights, tmp_path):
+    """Unless its folder is named, the backbone of the dropped learner cannot be found."""
+    named = {"learners": options["learners"]} if is_named else {}
+    lookalike.train(table, tmp_path, start_from=run, steps=1, learning_rate=1e-9, **named)
     before, after = (load_network(path / "model").learners[0].network for path in (run, tmp_path))
     torch.testing.assert_close(dict(after.named_parameters()), dict(before.named_parameters()), rtol=0, atol=1e-6)
 
@@ -265,15 +270,17 @@ def test_images_grow_and_the_deadline_allows_for_their_cost(monkeypatch):
 
 
 def test_a_learner_trains_on_growing_views(table, options, tmp_path, monkeypatch):
-    sizes, forward = [], trainer.Stepper.backward
+    sizes, classes_in_half, forward = [], [], trainer.Stepper.backward
 
     def watched(self, spec, drawn, rng):
         sizes.append(tuple(drawn.inputs.shape[2:]))
+        classes_in_half.append(len(set(self._labels.numbers[spec.rows[:16]])))
         return forward(self, spec, drawn, rng)
 
     monkeypatch.setattr(trainer.Stepper, "backward", watched)
     lookalike.train(table, tmp_path, **options | {"learners": options["learners"][:1]})
     assert sizes[-20:] == [(16, 16)] * 10 + [(16, 24)] * 10  # The frozen stage has a stride of 4.
+    assert np.mean(classes_in_half[-20:]) > 3.5  # Each of two GPUs would standardise over all four classes.
 
 
 @pytest.mark.parametrize("asked", [{"method": "adsl"}, {"embedding": {"subspaces": 2}}, {"method": "untrained"}])

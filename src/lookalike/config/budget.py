@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lookalike.config.effort import Speeds, measure_speeds
+from lookalike.config.learners import LEARNER_ROUNDS
 from lookalike.config.rules import DataSummary
 from lookalike.config.settings import BudgetSettings, Config
 from lookalike.console import duration
@@ -106,11 +107,13 @@ def choose_budget(
         spare = min(_SHARE_FOR_EXTRA_VIEWS * total, (1 - _SHARE_FOR_STEPS) * total - seconds_spent - overhead)
         spare = _SHARE_FOR_VIEWS_OF_THE_FIRST * total if learners else max(spare, _LEAST_SHARE_FOR_EXTRA_VIEWS * total)
         views = min(views, spare / per_view / train)
-        if overhead + 2 * costs.round > total - seconds_spent:
+        validations = [_validation_seconds(data, speeds.frozen + speeds.trainable) for speeds in learners]
+        least = overhead + 2 * costs.round + LEARNER_ROUNDS * sum(validations)
+        if least > total - seconds_spent:
             views = 0
             warnings.append(
                 f"{asked.minutes:g} minutes are too few for {data.images:,} images. Just passing the images through "
-                f"the backbone takes about {duration(overhead + 2 * costs.round)}, so the run will exceed its time "
+                f"the backbone takes about {duration(least)}, so the run will exceed its time "
                 "limit and will hardly train. Raise --minutes."
             )
         # Without a validation split, the time is shared between the final training and one training for each fold.

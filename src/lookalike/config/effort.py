@@ -15,7 +15,14 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from lookalike.config.backbone import choose_backbone, frozen_stages, used_stages
-from lookalike.config.learners import CONVOLUTION_STRIDE, LEARNER_BATCH, adds_learners_by_default, most_steps
+from lookalike.config.learners import (
+    CONVOLUTION_STRIDE,
+    DEFAULT_LEARNER,
+    LEARNER_BATCH,
+    adds_learners_by_default,
+    is_available,
+    most_steps,
+)
 from lookalike.config.settings import Config
 from lookalike.console import note
 from lookalike.data.views import Views, ViewSettings, fitting_size, round_size
@@ -259,6 +266,10 @@ class ImageSizeRule:
         return choose_backbone(self._request)
 
     @cached_property
+    def _has_default_learner(self) -> bool:
+        return is_available(DEFAULT_LEARNER, "The model gets no second learner, and will probably be less accurate.")
+
+    @cached_property
     def asked(self) -> Views | None:
         """The views at the image size that the user gave, rounded to whole patches, or None if the user gave no
         size."""
@@ -284,6 +295,8 @@ class ImageSizeRule:
             else:
                 side = _EFFORTS_WITH_LEARNERS[-1].side if self._runtime.device.type == "cpu" else UNTIMED_ON_A_GPU.side
                 effort = Effort(side, learners=len(request.learners or ()) or 1)
+        if effort and not (request.learners or self._has_default_learner):
+            effort = None
         if effort is None and request.budget.is_timed:
             may_tune_more = self._may_tune_more and not self._has_few_labels
             effort = choose_effort(request, self._cost, images, self._runtime, may_tune_more)

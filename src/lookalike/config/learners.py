@@ -7,10 +7,12 @@ augmentation, and it fills its own dimensions of the trained subspace.
 import math
 
 from lookalike.config.settings import BudgetSettings, Config, EmbeddingSettings, LearnerSettings
+from lookalike.console import warn
 from lookalike.data.views import round_size
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import Architecture, BackboneSettings
 from lookalike.networks.backbones.family import Stages
+from lookalike.networks.backbones.sources import locate
 from lookalike.networks.heads import HEADS
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import updated
@@ -23,7 +25,7 @@ _FEWEST_DIMS = 16
 # One network that trains for longer than this grows overconfident, and further time is better spent on another learner.
 _MOST_EPOCHS, _LEAST_OF_MOST_STEPS = 12, 400
 # Validating a deep network is slow, so there is only one round for each of the sizes that its images grow through.
-_ROUNDS, _STEPS_WORTH_A_ROUND = 3, 10
+LEARNER_ROUNDS, _STEPS_WORTH_A_ROUND = 3, 10
 _FROZEN_SHARE, _FIRST_IMAGE_SCALE, _WARM_UP = 0.25, 0.7, 0.08
 # The learning rate of the last stage as a share of the head's rate, and of the first trained stage as a share of that.
 _CONVOLUTION_RATE_SHARE, _TRANSFORMER_RATE_SHARE, _FIRST_STAGE_RATE_SHARE = 0.4, 0.2, 0.36
@@ -43,6 +45,16 @@ def adds_learners_by_default(request: Config) -> bool:
         and backbone.pretrained
         and request.embedding.subspaces is None
     )
+
+
+def is_available(backbone: str, consequence: str) -> bool:
+    """Return whether a learner's pretrained backbone can be found or downloaded. If not, warn of the `consequence`."""
+    try:
+        locate(backbone, pretrained=True)
+    except LookalikeError as error:
+        warn(f"{consequence} {error}")
+        return False
+    return True
 
 
 def most_default_learners(dim: int) -> int:
@@ -112,7 +124,7 @@ def learner_config(config: Config, number: int, architecture: Architecture, stag
         config.budget,
         epochs=None,
         steps=learner.steps,
-        rounds=len(learner.round_steps or ()) or max(1, min(_ROUNDS, learner.steps // _STEPS_WORTH_A_ROUND)),
+        rounds=len(learner.round_steps or ()) or max(1, min(LEARNER_ROUNDS, learner.steps // _STEPS_WORTH_A_ROUND)),
         round_steps=learner.round_steps,
         extra_views=0,
         live_views=True,
@@ -129,7 +141,7 @@ def learner_config(config: Config, number: int, architecture: Architecture, stag
         backbone=backbone,
         embedding=EmbeddingSettings(dim=dim, subspaces=1),
         head=HEADS.complete({"name": "average", "batch_norm": True}),
-        batch=updated(config.batch, classes=max(2, LEARNER_BATCH // config.batch.per_class)),
+        batch=updated(config.batch, classes=max(2, LEARNER_BATCH // config.batch.per_class), shuffled=True),
         optimiser=optimiser,
         budget=budget,
     )

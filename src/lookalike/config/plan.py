@@ -11,6 +11,7 @@ from lookalike.config.budget import Costs, choose_batch, choose_budget, learner_
 from lookalike.config.effort import Effort, ImageSizeRule, measure_speeds
 from lookalike.config.learners import (
     DEFAULT_LEARNER,
+    is_available,
     learner_config,
     learner_dims,
     learner_image_size,
@@ -27,7 +28,6 @@ from lookalike.config.rules import (
 )
 from lookalike.config.settings import Config, LearnerSettings
 from lookalike.console import muted, warn
-from lookalike.errors import LookalikeError
 from lookalike.inference.description import Description
 from lookalike.inference.model_folder import model_folder, read_description
 from lookalike.networks.backbones.family import build_stages
@@ -196,10 +196,12 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
         warn(
             "Added learners need single images and a validation split, which these data lack. Only the first learner "
             "is trained, so the embedding has fewer dimensions."
+            + " The new model lacks the added learners of the earlier one, and may be less accurate."
+            * bool(request.start_from)
         )
         dims = []
-    added = tuple(_learner_plan(config, network, index, dim) for index, dim in enumerate(dims))
-    return Plan(config, network, learners=added)
+    added = (_learner_plan(config, network, index, dim) for index, dim in enumerate(dims))
+    return Plan(config, network, learners=tuple(filter(None, added)))
 
 
 def _choose_learners(request: Config, data: DataSummary, effort: Effort, dim: int) -> tuple[LearnerSettings, ...]:
@@ -207,24 +209,25 @@ def _choose_learners(request: Config, data: DataSummary, effort: Effort, dim: in
     learners = request.learners
     if learners is None:
         learners = (LearnerSettings(backbone=DEFAULT_LEARNER),) * min(effort.learners, most_default_learners(dim))
-        try:
-            if learners:
-                locate(DEFAULT_LEARNER, pretrained=True)
-        except LookalikeError as error:
-            warn(f"The model gets no second learner, and will probably be less accurate. {error}")
-            learners = ()
     return tuple(with_length(learner, request.budget, data.train) for learner in learners)
 
 
-def _learner_plan(config: Config, first: Description, index: int, dim: int) -> Plan:
-    """Return the plan of the added learner at this index of `config.learners`, without its costs."""
+def _learner_plan(config: Config, first: Description, index: int, dim: int) -> Plan | None:
+    """Return the plan of the added learner at this index of `config.learners`, without its costs.
+
+    The result is None for a learner that the `--start-from` model had dropped, if its backbone is not at hand.
+    """
     assert config.learners
     name, start = config.learners[index].backbone, config.start_from
     earlier = read_description(model_folder(Path(start)))[0].learners[index : index + 1] if start else ()
-    if earlier and earlier[0].weight and earlier[0].description.architecture.name == name:
+    if earlier and earlier[0].description.architecture.name == name:
+        if not (earlier[0].weight or is_available(name, f"Learner {index + 2} stays out of the model.")):
+            return None
         architecture = earlier[0].description.architecture
     else:
-        architecture, start = locate(name, config.backbone.pretrained).architecture, None
+        architecture = locate(name, config.backbone.pretrained).architecture
+    if not (earlier and earlier[0].weight and earlier[0].description.architecture.name == architecture.name):
+        start = None
     with torch.device("meta"):
         stages = build_stages(architecture, learner_image_size(config, architecture), None)
     own = updated(learner_config(config, index, architecture, stages, dim), start_from=start)

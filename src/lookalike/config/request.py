@@ -67,7 +67,9 @@ def inherited_settings(overrides: Table) -> Table:
         settings["learners"] = [learner.description.architecture.name for learner in model.learners]
         embedding["appearance"] = appearance.share if appearance else 0
         backbone = {"class_token": model.backbone.class_token}
-        settings = merge(settings, {"head": model.head, "embedding": embedding, "backbone": backbone})
+        # Whether to sharpen a gate depends on the data, so that is decided again.
+        head = {key: value for key, value in (model.head or {}).items() if not (key == "sharpness" and value)}
+        settings = merge(settings, {"head": head, "embedding": embedding, "backbone": backbone})
     return merge(settings)
 
 

@@ -15,6 +15,9 @@ class BatchSettings(Settings):
     """The number of class slots in a batch. If there are fewer classes than slots, a class fills several."""
     per_class: int = Field(4, ge=1)
     """The number of cases that are drawn for each class slot."""
+    shuffled: bool = False
+    """Whether a batch is in random order, and not class by class. A head with BatchNorm needs this if the batch is
+    divided among GPUs or passes, since it would otherwise subtract a class's own mean."""
     class_power: float = Field(0.5, ge=0, le=1)
     """A class is drawn in proportion to its size raised to this power.
 
@@ -55,7 +58,7 @@ class BalancedSampler:
         for index, slots in zip(*np.unique(chosen, return_counts=True), strict=True):
             members, wanted = self._members[index], slots * self.settings.per_class
             batch.append(np.resize(rng.choice(members, min(wanted, len(members)), replace=False), wanted))
-        return np.concatenate(batch)
+        return rng.permutation(np.concatenate(batch)) if self.settings.shuffled else np.concatenate(batch)
 
     def draw_rates(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows that can be drawn, and each row's expected share of all draws."""

@@ -113,9 +113,11 @@ def write_report(
 
 
 def _shown_settings(evaluation: Evaluation) -> dict[str, Any]:
-    """Return the run's settings without local paths, which the backbone and `start_from` may hold."""
+    """Return the run's settings without local paths, which the backbones and `start_from` may hold."""
     settings = evaluation.config.table()
     settings["backbone"]["name"] = evaluation.encoder.description.architecture.name
+    for learner in settings.get("learners", ()):
+        learner["backbone"] = Path(learner["backbone"]).name
     return settings | ({"start_from": "an earlier model"} if evaluation.config.start_from else {})
 
 

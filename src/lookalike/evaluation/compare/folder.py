@@ -137,7 +137,7 @@ def with_private_values(recorded: Table, given: Table) -> Table:
 
 def _is_private(key: str, value: object) -> bool:
     is_local = key == "backbone.name" and (Path(str(value)).is_absolute() or Path(str(value)).expanduser().exists())
-    return is_local or key in ("data.group_pattern", "start_from")
+    return is_local or key in ("data.group_pattern", "start_from") or (key == "learners" and bool(value))
 
 
 def hide_cells(cells: Iterable[Path]) -> None:

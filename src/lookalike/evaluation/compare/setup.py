@@ -136,7 +136,9 @@ def shared_setup(
             dataset.warn(warning)
         backbone = {} if "backbone.name" in flatten(first) else {"name": plan.config.backbone.name}
         views = {"image_size": list(plan.config.views.image_size or ())}
-        settled = layered(overrides, {"backbone": backbone, "views": views, "budget": {"steps": steps}})
+        # Learners that are added by default would give the method `auto` more training than the other rows.
+        learners: Table = {} if request.learners else {"learners": []}
+        settled = layered(overrides, {"backbone": backbone, "views": views, "budget": {"steps": steps}} | learners)
     conditions = {"asked": recorded(overrides), "settled": recorded(settled), "data": digest, "hide_names": hides}
     folder.begin(conditions, *(() if stored else ("cells",)))
     return SharedSetup(settled, plan, dataset, summary, hides)
