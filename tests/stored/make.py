@@ -49,6 +49,7 @@ def make_runs():
     tiny = "cases/cases.csv --backbone backbone --image-size 28 --dim 8 --steps 8 --device cpu"
     tiny += " --set backbone.neck=8 --set budget.rounds=4 --set hardware.precision=float32"
     command(f"run {tiny} -o auto --set fall_back=false")
+    command(f"train {tiny} -o joined --learners backbone --set fall_back=false")
     command(f"train {tiny} -o diva --method diva --head query --set objective.queue_batches=1")
     command(f"compare {tiny} -o comparison --methods adsl --seeds 1")
     masks = "auto --masks cases/masks"
