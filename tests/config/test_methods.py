@@ -4,12 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import touch
 
 import lookalike
 from lookalike.config.recipes import METHODS
 from lookalike.config.request import make_request, overrides_of
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.heads import HEADS
+from lookalike.settings import flatten
 from lookalike.training.fitting import Fitting
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -76,7 +78,7 @@ def test_it_trains_saves_loads_and_embeds(case, table, quick, tmp_path, trained_
     ],
 )
 def test_the_paper_recipe_trains_from_random_weights(method, backbone, table, tmp_path):
-    small = {"batch.classes": 3, "batch.per_class": 3, "objective.queue_batches": 2 if method == "diva" else None}
+    small = {"batch.classes": 3, "batch.per_class": 2, "objective.queue_batches": 2 if method == "diva" else None}
     options = {"recipe": "paper", "backbone": backbone, "pretrained": False, "image_size": 32, "steps": 2}
     model = lookalike.train(table, tmp_path, method=method, settings=small, **options)
     expected = {"dcml": [22, 22, 21, 21, 21, 21], "a-grouping": [170] * 3, "diva": [128] * 4}
@@ -128,3 +130,42 @@ def test_the_papers_configs_are_valid(file):
     config = make_request(overrides_of({"data": {"source": "."}}, file))
     assert config.recipe == "paper"
     assert file.stem.startswith(config.method)
+
+
+@pytest.mark.parametrize("method", ["a-grouping", "diva", "dcml"])
+def test_the_paper_recipe_recognises_the_papers_data_sets(method, tmp_path):
+    markers = {"cars196": ["cars_annos.mat"], "sop": ["Ebay_train.txt"], "cub200": ["images.txt"]}
+    files = [file for name in markers if (file := CONFIGS / f"{method}-{name}.toml").exists()]
+    assert files
+    for file in files:
+        name, unknown = file.stem.rpartition("-")[2], {"source": str(tmp_path / "other"), "unseen_classes": True}
+        touch(tmp_path / name, *markers[name], "image_class_labels.txt")
+        (tmp_path / name / "classes.txt").write_text("1 001.Black_footed_Albatross")
+        recognised = make_request({"method": method, "recipe": "paper", "data": {"source": str(tmp_path / name)}})
+        stated = make_request(overrides_of({"data": unknown}, file))
+        found, expected = (flatten(config.table()) | {"data.source": ""} for config in (recognised, stated))
+        assert found.pop("optimiser.drop_at") == pytest.approx(expected.pop("optimiser.drop_at"), rel=1e-3)
+        assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "miner"),
+    [
+        ({}, {"name": "nearest"}),
+        ({"loss": {"margin": 0.1}}, {"name": "nearest"}),
+        ({"miner": {"name": "random"}}, {"name": "random"}),
+        ({"loss": {"name": "supcon"}}, None),
+    ],
+)
+def test_adsls_miner_goes_with_its_loss(given, miner):
+    assert make_request({"recipe": "paper", "data": {"source": "."}, "objective": given}).objective["miner"] == miner
+
+
+def test_an_old_config_of_the_paper_recipe_keeps_its_triplets(tmp_path):
+    text = 'method = "diva"\nrecipe = "paper"\nobjective.name = "diva"\ndata.source = "."\n'
+    found = []
+    for version in ("format_version = 2\n", ""):
+        (tmp_path / "config.toml").write_text(version + text)
+        objective = make_request(overrides_of({}, tmp_path / "config.toml")).objective
+        found.append([objective[key] for key in ("shared_triplets", "intra_triplets", "dance_weights")])
+    assert found == [["three-classes", "three-images", "sum-to-1"], ["shuffled-labels", "with-repeats", "over-batch"]]

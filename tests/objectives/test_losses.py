@@ -80,24 +80,39 @@ def test_diversity():
     assert diversity_loss(groups).item() == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize(("weighted", "capped"), [(True, True), (True, False), (False, True)])
-def test_dance_and_nce(weighted, capped):
+@pytest.mark.parametrize("form", ["capped", "sum-to-1", None])
+def test_dance_and_nce(form):
     anchors, keys, queue = unit(4, 6), unit(4, 6, 1), unit(12, 6, 2)
     terms = []
     for z, key in zip(anchors, keys, strict=True):
         weights = [inverse_density(distance(z, n), 6) * (distance(z, n) <= 1.4) for n in queue]
-        weights = [min(1, w / np.mean(weights)) if capped else w / sum(weights) for w in weights]
-        weights = weights if weighted else [1] * len(queue)
+        weights = [min(1, w / np.mean(weights)) if form == "capped" else w / sum(weights) for w in weights]
+        weights = weights if form else [1] * len(queue)
         positive = math.exp(z @ key / 0.1)
         negatives = sum(math.exp(w * z @ n / 0.1) for w, n in zip(weights, queue, strict=True))
         terms.append(-math.log(positive / (positive + negatives)))
-    loss = contrastive_estimation(anchors, keys, queue, 0.1, weighted, capped)
+    loss = contrastive_estimation(anchors, keys, queue, 0.1, form)
     assert loss.item() == pytest.approx(np.mean(terms), rel=1e-4)
+
+
+@pytest.mark.parametrize(("dim", "temperature"), [(6, 0.1), (128, 0.01)])
+def test_the_dance_of_the_published_runs_shares_each_negative_among_the_anchors(dim, temperature):
+    anchors, keys, queue = unit(4, dim, pull=1), unit(4, dim, 1), unit(40, dim, 2)
+    apart = np.array([[distance(z, n) for n in queue] for z in anchors])
+    assert (apart > 1.4).all(axis=0).any() and ((apart <= 1.4).sum(axis=0) > 1).any()
+    weights = np.vectorize(inverse_density)(apart, dim)
+    weights = np.maximum(weights / weights.max() * (apart <= 1.4), 1e-45)
+    weights /= weights.sum(axis=0)
+    z, k, n = (part.double().numpy() for part in (anchors, keys, queue))
+    positive, negatives = np.exp((z * k).sum(axis=1) / temperature), np.exp(weights * (z @ n.T) / temperature)
+    expected = -np.log(positive / (positive + negatives.sum(axis=1))).mean()
+    loss = contrastive_estimation(anchors, keys, queue, temperature, "over-batch")
+    assert loss.item() == pytest.approx(expected, rel=1e-4)
 
 
 def test_dance_costs_a_collapsed_embedding_as_much_as_guessing():
     same, apart = unit(1, 32).repeat(961, 1), unit(961, 32)
-    collapsed, perfect = (contrastive_estimation(x[:1], x[:1], x[1:], 0.1, weighted=True) for x in (same, apart))
+    collapsed, perfect = (contrastive_estimation(x[:1], x[:1], x[1:], 0.1, "capped") for x in (same, apart))
     assert collapsed.item() == pytest.approx(math.log(961), rel=1e-4)
     assert perfect < 0.3
 
@@ -154,13 +169,46 @@ def test_semi_hard_takes_the_nearest_negative_beyond_the_positive():
         assert n == (min(beyond, key=negatives.get) if beyond else max(negatives, key=negatives.get))
 
 
+@pytest.mark.parametrize("pull", [0, 2, 50], ids=["spread", "some too near", "collapsed"])
+@pytest.mark.parametrize("sizes", [(4, 4, 4), (6, 3, 2, 1), (10, 2)])
+def test_the_nearest_miner_pairs_all_positives_with_the_nearest_negatives_beyond_a_half(sizes, pull):
+    labels = np.random.default_rng(0).permutation(np.repeat(range(len(sizes)), sizes))
+    x, count, expected = unit(12, 4, pull=pull), sum(size * (size - 1) for size in sizes) // 12, []
+    for a in range(12):
+        positives = [p for p in range(12) if p != a and labels[p] == labels[a]]
+        others = sorted((distance(x[a], x[n]), n) for n in range(12) if labels[n] != labels[a])
+        negatives = [n for d, n in others if d >= 0.5] + [n for d, n in others if d < 0.5]
+        expected += [[a, p, n] for p, n in zip(positives, sorted(negatives[:count]), strict=False)]
+    assert rows_of(losses.nearest(x, Relations.of(torch.from_numpy(labels)))) == expected
+
+
+def test_shuffled_labels_give_any_image_as_the_positive_and_a_near_one_as_the_negative():
+    x, relations, draws = unit(6, 5, pull=0.5), Relations.of(torch.arange(6) // 2), 1500
+    torch.manual_seed(0)
+    drawn = np.array([rows_of(losses.with_shuffled_labels(x, relations))[0] for _ in range(draws)])
+    weights = {n: inverse_density(distance(x[0], x[n]), 5) for n in range(1, 6)}
+    pairs = list(itertools.permutations(weights, 2))
+    expected = [draws / 5 * weights[n] / (sum(weights.values()) - weights[p]) for p, n in pairs]
+    counts = [(drawn == (0, p, n)).all(axis=1).sum() for p, n in pairs]
+    assert stats.chisquare(counts, expected).pvalue > 0.01
+
+
+def test_intra_class_triplets_with_repeats_pick_a_class_and_then_any_three_of_its_images():
+    labels, x = torch.tensor([0, 0, 0, 1, 1, 2]), unit(6, 5)
+    torch.manual_seed(0)
+    drawn = [row for _ in range(500) for row in rows_of(losses.intra_class_with_repeats(x, Relations.of(labels)))]
+    triplets = [(list(row), len(own)) for own in ([0, 1, 2], [3, 4], [5]) for row in itertools.product(own, repeat=3)]
+    counts, expected = zip(*((drawn.count(row), 1000 / size**3) for row, size in triplets), strict=True)
+    assert stats.chisquare(counts, expected).pvalue > 0.01
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_triplets_hold_the_classes_that_their_task_needs(seed):
     torch.manual_seed(seed)
     x, images = unit(10, 6, seed), torch.tensor([0, 1, 2, 3, 3, 4, 5, 6, 7, 8])
     for miner in losses.MINERS.values():
         rows = rows_of(miner(x, RELATIONS))
-        assert len(rows) == 9
+        assert [a for a, _, _ in rows] == list(range(9))
         assert all(a != p and LABELS[a] == LABELS[p] != LABELS[n] for a, p, n in rows)
     assert [len(set(LABELS[row].tolist())) for row in rows_of(losses.class_shared(x, RELATIONS))] == [3] * 10
     intra = rows_of(losses.intra_class(x, RELATIONS, images))
@@ -176,12 +224,12 @@ AWKWARD_BATCHES = {
 
 
 @pytest.mark.parametrize("batch", AWKWARD_BATCHES)
-@pytest.mark.parametrize("loss", [*LOSSES, "SupConLoss", "multi-similarity", "ProxyAnchorLoss", "dance"])
+@pytest.mark.parametrize("loss", [*LOSSES, "SupConLoss", "multi-similarity", "ProxyAnchorLoss", "capped", "over-batch"])
 def test_awkward_batches_give_no_nan(loss, batch):
     x, labels = AWKWARD_BATCHES[batch]
     x = x.clone().requires_grad_()
-    if loss == "dance":
-        value = contrastive_estimation(x, x.detach(), torch.cat([x, -x]).detach(), 0.01, weighted=True)
+    if loss in ("capped", "over-batch"):
+        value = contrastive_estimation(x, x.detach(), torch.cat([x, -x]).detach(), 0.01, loss)
     else:
         miner = None if loss in ("binomial", "supcon") else {"name": "distance-weighted"}
         value = MinedLoss({"name": loss}, miner, 4, 8)(x, Relations.of(torch.tensor(labels)))

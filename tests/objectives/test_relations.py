@@ -51,11 +51,12 @@ def test_a_positive_is_more_relevant_than_its_negative_and_neither_is_unknown(mi
     torch.manual_seed(0)
     for seed in range(20):
         found = MINERS[miner](embeddings(seed), relations)
-        assert found.valid.all() and (found.positives != found.anchors).all()
-        assert (
-            relations.relevance[found.anchors, found.positives] > relations.relevance[found.anchors, found.negatives]
-        ).all()
-        assert relations.known[found.anchors, found.negatives].all()
+        anchors, positives, negatives = (
+            rows[found.valid] for rows in (found.anchors, found.positives, found.negatives)
+        )
+        assert set(anchors.tolist()) == set(range(9)) and (positives != anchors).all()
+        assert (relations.relevance[anchors, positives] > relations.relevance[anchors, negatives]).all()
+        assert relations.known[anchors, negatives].all()
 
 
 def test_an_unknown_finding_has_no_gradient():

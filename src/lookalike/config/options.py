@@ -219,8 +219,8 @@ class CompareOptions(DataOptions, _SplitOptions, _WindowOption, _BackboneOptions
     loss: Annotated[str | None, Option("objective.loss.name")]
     """The metric loss: supcon, margin, triplet, contrastive, binomial, or any loss of pytorch-metric-learning."""
     miner: Annotated[str | None, Option("objective.miner.name")]
-    """The miner, which picks the triplets of a batch for the loss: distance-weighted, semi-hard, random, or any miner
-    of pytorch-metric-learning."""
+    """The miner, which picks the triplets of a batch for the loss: distance-weighted, semi-hard, nearest, random, or
+    any miner of pytorch-metric-learning."""
     learning_rate: Annotated[float | None, Option("optimiser.rate")]
     """The learning rate of the layers that are added to the backbone. The backbone's rate is scaled with it."""
     minutes: Annotated[float | None, Option("budget.minutes")]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from lookalike.config.options import UNTRAINED
+from lookalike.data.layouts import CARS, PRODUCTS
 from lookalike.settings import Table, merge
 
 DEFAULT_LOSS = {"name": "supcon", "temperature": 0.1}
@@ -40,14 +41,28 @@ class Method:
     default: Table = field(default_factory=dict)
     unseen: Table = field(default_factory=dict)
     """The settings that override the default recipe when the test classes do not occur in the training split."""
+    paper_by_data_set: dict[str, Table] = field(default_factory=dict)
+    """The settings that override the paper's recipe on a public data set, by the name of that data set's layout."""
 
-    def settings(self, recipe: str, unseen_classes: bool) -> Table:
+    def settings(self, recipe: str, unseen_classes: bool, data_set: str = "") -> Table:
         """Return the method's settings under the named recipe, which is `default` or `paper`."""
         if recipe == "paper":
-            return merge(_PAPER, self.parts, self.paper)
+            return merge(_PAPER, self.parts, self.paper, self.paper_by_data_set.get(data_set, {}))
         if unseen_classes:
             return merge(_DEFAULT, _DEFAULT_FOR_UNSEEN_CLASSES, self.parts, self.default, self.unseen)
         return merge(_DEFAULT, self.parts, self.default)
+
+
+# The ADSL paper trains its method and all its baselines with these settings.
+_ADSL_PAPER: Table = {
+    "backbone": {"stage": -1},
+    "head": {"dropout": 0.01},
+    "objective": {"loss": {"name": "margin"}, "miner": {"name": "nearest"}},
+    "batch": {"classes": 4, "per_class": 8},
+    "optimiser": {"weight_decay": 1e-4},
+    "budget": {"epochs": 300},
+}
+_ADSL_PAPER_CLUSTERING: Table = {"schedule": {"recluster_rounds": 2, "fine_tune": 1 / 6}}
 
 
 # Dynamic subspace learners (DSL) is ADSL without the attention module.
@@ -61,15 +76,7 @@ _DSL = Method(
         # a split. So the rate stays constant until the fine-tuning.
         "optimiser": {"course": "constant", "drop_at": 0.8, "drop_factor": 0.1},
     },
-    paper={
-        "backbone": {"stage": -1},
-        "head": {"dropout": 0.01},
-        "objective": {"loss": {"name": "margin"}},
-        "schedule": {"recluster_rounds": 2, "fine_tune": 1 / 6},
-        "batch": {"classes": 4, "per_class": 8},
-        "optimiser": {"weight_decay": 1e-4},
-        "budget": {"epochs": 300},
-    },
+    paper=merge(_ADSL_PAPER, _ADSL_PAPER_CLUSTERING, {"schedule": {"neuron_score": "mean-then-abs"}}),
 )
 
 
@@ -78,7 +85,7 @@ _SINGLE = Method(
     name="single",
     parts={"head": {"name": "average"}, "objective": {"name": "metric"}, "schedule": {"name": "fixed"}},
     default={"objective": {"loss": DEFAULT_LOSS}},
-    paper={section: values for section, values in _DSL.paper.items() if section != "schedule"},
+    paper=_ADSL_PAPER,
 )
 
 
@@ -146,9 +153,18 @@ _DCML = Method(
     name="dcml",
     parts={"head": {"name": "average"}, "objective": {"name": "metric"}, "schedule": {"name": "clustered"}},
     default={"embedding": {"subspaces": 4}, "objective": {"loss": DEFAULT_LOSS}},
-    # These are the settings with which the ADSL paper runs DCML. The settings of DCML's authors are in
-    # `configs/dcml-sop.toml`.
-    paper=merge(_DSL.paper, {"embedding": {"subspaces": 6}}),
+    # These are the settings with which the ADSL paper runs DCML. Those for the products are from DCML's authors.
+    paper=merge(_ADSL_PAPER, _ADSL_PAPER_CLUSTERING, {"embedding": {"subspaces": 6}}),
+    paper_by_data_set={
+        PRODUCTS: {
+            "views": {"vertical_flip": False},
+            "backbone": {"stage": 0},
+            "embedding": {"subspaces": 8},
+            "schedule": {"fine_tune": 0.05},
+            "batch": {"classes": 20, "per_class": 4},
+            "budget": {"epochs": 200},
+        },
+    },
 )
 
 
@@ -172,6 +188,20 @@ _A_GROUPING = Method(
         "optimiser": {"weight_decay": 3e-3, "drop_at": 0.55, "drop_factor": 0.3},
         "budget": {"epochs": 100},
     },
+    # The settings above are those for CUB-200-2011.
+    paper_by_data_set={
+        CARS: {
+            "objective": {"diversity": 0.01},
+            "optimiser": {"weight_decay": 2e-3, "drop_at": 100 / 200},
+            "budget": {"epochs": 200},
+        },
+        PRODUCTS: {
+            "head": {"query_decay": 1e-4},
+            "objective": {"loss_rate": 1e-5, "diversity": 0.03},
+            "optimiser": {"rate": 9e-6, "weight_decay": 3e-4, "drop_at": 100 / 150},
+            "budget": {"epochs": 150},
+        },
+    },
 )
 
 
@@ -188,12 +218,22 @@ _DIVA = Method(
             "loss_rate": 5e-4,
             "decorrelation": 1500,
             "temperature": 0.01,
-            "dance_weights": "sum-to-1",
+            "shared_triplets": "shuffled-labels",
+            "intra_triplets": "with-repeats",
+            "dance_weights": "over-batch",
         },
-        # A batch has 112 images as in the paper, but four of each class, because an intra-class triplet needs three.
-        "batch": {"classes": 28, "per_class": 4},
+        "batch": {"classes": 56, "per_class": 2},
         "optimiser": {"weight_decay": 4e-4, "drop_at": 55 / 350, "drop_factor": 0.2},
         "budget": {"epochs": 350},
+    },
+    # The settings above are those for CUB-200-2011.
+    paper_by_data_set={
+        CARS: {"objective": {"decorrelation": 100, "auxiliary_weight": 0.15}, "optimiser": {"drop_at": 70 / 350}},
+        PRODUCTS: {
+            "objective": {"decorrelation": 150, "auxiliary_weight": 0.2, "queue_batches": 70},
+            "optimiser": {"drop_at": 70 / 150, "drop_factor": 0.3},
+            "budget": {"epochs": 150},
+        },
     },
 )
 

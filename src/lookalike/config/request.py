@@ -12,6 +12,7 @@ from lookalike.config.rules import MOST_APPEARANCE_DIMS
 from lookalike.config.settings import Config, read_config, read_settings_file
 from lookalike.console import note
 from lookalike.data.inheriting import GROUPS_AND_PRIVACY, found_pattern, inherited_data
+from lookalike.data.layouts import recognise
 from lookalike.data.reading import has_unseen_classes
 from lookalike.data.settings import PATH_SETTINGS, DataSettings, with_todays_defaults
 from lookalike.data.split_file import read_split
@@ -183,9 +184,7 @@ def make_request(overrides: Table) -> Config:
     overrides["data"] |= inherited_data_settings(overrides)
     if "unseen_classes" not in overrides["data"] and has_unseen_classes(str(overrides["data"]["source"])):
         overrides["data"]["unseen_classes"] = True
-    recipe = ALL_METHODS[overrides["method"]].settings(
-        overrides["recipe"], bool(overrides["data"].get("unseen_classes"))
-    )
+    recipe = _recipe_for(overrides)
     if (
         overrides["method"] == "auto"
         and "splitting" in overrides.get("schedule", {})
@@ -226,6 +225,13 @@ def refuse_other_settings(now: Table, asked: Table, resolved: Table, run: Path) 
         )
 
 
+def _recipe_for(overrides: Table) -> Table:
+    """Return the settings of the method's recipe, which for a paper's recipe may depend on the public data set."""
+    method, recipe, data = ALL_METHODS[overrides["method"]], overrides["recipe"], overrides["data"]
+    known = recognise(absolute(str(data["source"]))) if recipe == "paper" and method.paper_by_data_set else None
+    return method.settings(recipe, bool(data.get("unseen_classes")), known.layout.name if known else "")
+
+
 def _check_parts_are_compatible(config: Config) -> None:
     objective, schedule = config.objective["name"], config.schedule["name"]
     if OBJECTIVES[objective].needs_every_subspace and SCHEDULES[schedule].trains_one_at_a_time:
@@ -238,7 +244,7 @@ def _check_parts_are_compatible(config: Config) -> None:
 
 
 def _drop_conflicts(recipe: Table, overrides: Table) -> Table:
-    """Remove the recipe's settings that conflict with the objective, schedule or subspaces that the user chose."""
+    """Remove the recipe's settings that conflict with the user's objective, loss, schedule or subspaces."""
     schedule, objective = (merge(recipe, overrides)[part]["name"] for part in ("schedule", "objective"))
     if SCHEDULES[str(schedule)].adds_subspaces:
         recipe["objective"].pop("diversity", None)
@@ -249,6 +255,11 @@ def _drop_conflicts(recipe: Table, overrides: Table) -> Table:
     if "dim" in recipe.get("embedding", {}) and merge(recipe, overrides)["embedding"].get("appearance"):
         # A recipe's `dim` counts only the trained dimensions, so the appearance subspace is added to it.
         recipe["embedding"]["dim"] += MOST_APPEARANCE_DIMS
+    if "miner" in recipe["objective"]:
+        # The recipe's miner belongs to the recipe's loss, and some other losses take no miner.
+        loss = merge(recipe, overrides)["objective"].get("loss")
+        if not isinstance(loss, dict) or loss.get("name") != recipe["objective"]["loss"]["name"]:
+            del recipe["objective"]["miner"]
     if objective != recipe["objective"]["name"] and "loss" in recipe["objective"] and _has_a_loss(str(objective)):
         recipe["objective"] = {"name": objective, "loss": recipe["objective"]["loss"]}
     return recipe

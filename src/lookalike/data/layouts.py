@@ -33,6 +33,7 @@ _ISIC_CLASSES = ("MEL", "NV", "BCC", "AK", "AKIEC", "BKL", "DF", "VASC", "SCC", 
 _HAM_COLUMNS = ("lesion_id", "image_id", "dx", "dx_type")
 _MURA_PATH = re.compile(r"(?P<split>train|valid)/(?P<part>XR_\w+)/(?P<patient>patient\d+)/study\d+_(?P<finding>\w+)/.*")
 _TRUTH_2018 = "ISIC2018_Task3_*_GroundTruth"
+CARS, PRODUCTS = "Cars196", "Stanford Online Products"
 _OBJECT_COLUMNS = ["path", "label", "split"]
 _TRAINING_BIRDS, _TRAINING_CARS = 100, 98
 
@@ -364,8 +365,8 @@ _MEDICAL_LAYOUTS = [
 
 _OBJECT_LAYOUTS = [
     Layout("CUB-200-2011", ("images.txt",), _cub, unseen_classes=True, confirms=_is_cub),
-    Layout("Cars196", ("cars_annos.mat",), _cars, unseen_classes=True),
-    Layout("Stanford Online Products", ("Ebay_train.txt", "Ebay_test.txt"), _products, unseen_classes=True),
+    Layout(CARS, ("cars_annos.mat",), _cars, unseen_classes=True),
+    Layout(PRODUCTS, ("Ebay_train.txt", "Ebay_test.txt"), _products, unseen_classes=True),
 ]
 
 _LAYOUTS = [*_MEDICAL_LAYOUTS, *_OBJECT_LAYOUTS]

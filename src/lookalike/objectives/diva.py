@@ -4,6 +4,7 @@ The auxiliary subspaces are also decorrelated from the discriminative subspace, 
 """
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -24,34 +25,42 @@ from lookalike.objectives.supervised import LossOptions, group_without_decay
 from lookalike.settings import updated
 
 _MAX_NEGATIVE_DISTANCE = 1.4
+# The authors' code raises a negative's weight to at least 1e-45 of the largest weight.
+_LEAST_LOG_WEIGHT = math.log(1e-45)
 _MAPPING_WIDTH = 512
+DanceWeights = Literal["capped", "over-batch", "sum-to-1"]
 Task = Literal["discriminative", "shared", "intra", "dance", "nce", "rotnet", "deepcluster", "instance"]
 _QUEUE_TASKS = ("dance", "nce")
 _TRIPLET_LOSSES = ("margin", "triplet", "contrastive")
 
 
 def contrastive_estimation(
-    anchors: Tensor, keys: Tensor, queue: Tensor, temperature: float, weighted: bool, capped: bool = True
+    anchors: Tensor, keys: Tensor, queue: Tensor, temperature: float, weights: DanceWeights | None
 ) -> Tensor:
     """Return the contrastive loss that tells another view of each image from a queue of other images.
 
     `anchors` and `keys` (B, D) embed two views of the same images, and `queue` (Q, D) holds the negatives. The loss is
-    DiVA's eq. 6 if the negatives are `weighted` by distance, and otherwise eq. 5, both with the positive in the
-    denominator. If `capped`, the weights are scaled to a mean of 1 and then clipped at λ = 1, since a higher λ would
-    favour a collapsed embedding. Otherwise the weights sum to 1, as in the authors' code, and a collapsed embedding has
-    as low a loss as a perfect embedding.
+    DiVA's eq. 6 if the negatives have `weights`, and otherwise eq. 5, both with the positive in the denominator.
     """
     negatives = anchors @ queue.T
-    if weighted:
-        distance = distances(anchors.detach(), queue)
-        near = distance <= _MAX_NEGATIVE_DISTANCE
-        # The weights are normalised over the queue. The fill value is finite, so that an anchor with no near negative
-        # gets zeros instead of NaN.
-        log_weights = log_inverse_density(distance, anchors.shape[1]).masked_fill(~near, -1e30)
-        weights = log_weights.softmax(dim=1) * near
-        negatives = negatives * ((len(queue) * weights).clamp(max=1) if capped else weights)
+    if weights:
+        negatives = negatives * _weights_by_distance(anchors.detach(), queue, weights)
     logits = torch.cat([(anchors * keys).sum(dim=1, keepdim=True), negatives], dim=1) / temperature
     return -logits.log_softmax(dim=1)[:, 0].mean()
+
+
+def _weights_by_distance(anchors: Tensor, queue: Tensor, form: DanceWeights) -> Tensor:
+    """Return the weight (B, Q) of each negative for each anchor."""
+    distance = distances(anchors, queue)
+    near, log_weights = distance <= _MAX_NEGATIVE_DISTANCE, log_inverse_density(distance, anchors.shape[1])
+    if form == "over-batch":
+        # Because of the floor, a negative that is near no anchor weighs 1 / B for each of them.
+        relative = (log_weights - log_weights.max()).masked_fill(~near, -torch.inf)
+        return relative.clamp(min=_LEAST_LOG_WEIGHT).softmax(dim=0)
+    # The fill value is finite, so that an anchor with no near negative gets zeros instead of NaN.
+    weights = log_weights.masked_fill(~near, -1e30).softmax(dim=1) * near
+    # The cap is λ = 1, since a higher λ would favour a collapsed embedding.
+    return (len(queue) * weights).clamp(max=1) if form == "capped" else weights
 
 
 class Memory(nn.Module):
@@ -116,9 +125,14 @@ class DivaObjective(Objective):
         decorrelation: float = Field(100.0, ge=0)
         decorrelation_dim: int = Field(128, ge=1)
         """The subspace size for which the weight `decorrelation` is given. The weight is rescaled for other sizes."""
-        dance_weights: Literal["capped", "sum-to-1"] = "capped"
-        """How the DaNCE task normalises the weights of its negatives. The paper's recipe uses `sum-to-1`, as the
-        authors' code does, although that does not penalise a collapsed embedding."""
+        shared_triplets: Literal["three-classes", "shuffled-labels"] = "three-classes"
+        """How the shared task draws its triplets: as the paper describes, or as the published runs did."""
+        intra_triplets: Literal["three-images", "with-repeats"] = "three-images"
+        """How the intra-class task draws its triplets: as the paper describes, or as the published runs did."""
+        dance_weights: DanceWeights = "capped"
+        """How the DaNCE task normalises the weights of its negatives. `capped` scales each anchor's weights to a mean
+        of 1 and clips them at 1. With `over-batch`, as in the published runs, each negative's weights sum to 1. With
+        `sum-to-1`, the authors' later correction, each anchor's do, which does not penalise a collapsed embedding."""
         temperature: PositiveFloat = 0.1
         momentum: float = Field(0.9, ge=0, lt=1)
         queue_batches: int = Field(30, ge=1)
@@ -141,7 +155,7 @@ class DivaObjective(Objective):
         super().__init__(options, context)
         assert options.tasks
         self.tasks = options.tasks
-        _check_tasks(self.tasks, context)
+        _check_tasks(self.tasks, options, context)
         sizes = context.trainable.sizes
         self.memory: Memory | None = None
         self._keys: Tensor | None = None
@@ -195,17 +209,22 @@ class DivaObjective(Objective):
         task, embeddings, relations = self.tasks[index], batch.output.subspaces[index], batch.relations
         if task == "discriminative":
             return self.losses[str(index)](embeddings, relations)
-        if task == "shared":
-            return self.losses[str(index)](embeddings, relations, losses.class_shared(embeddings, relations))
-        if task == "intra":
-            triplets = losses.intra_class(embeddings, relations, batch.images)
-            return self.losses[str(index)](embeddings, relations, triplets)
+        if task in ("shared", "intra"):
+            return self.losses[str(index)](embeddings, relations, self._triplets(task, embeddings, batch))
         if task in TASKS:
             return self.losses[str(index)](batch)
         assert self.memory and batch.embed_other_view
         self._keys = batch.embed_other_view(self.memory.network).subspaces[index]
-        temperature, capped = self.options.temperature, self.options.dance_weights == "capped"
-        return contrastive_estimation(embeddings, self._keys, self.memory.queue, temperature, task == "dance", capped)
+        weights = self.options.dance_weights if task == "dance" else None
+        return contrastive_estimation(embeddings, self._keys, self.memory.queue, self.options.temperature, weights)
+
+    def _triplets(self, task: Task, embeddings: Tensor, batch: Batch) -> losses.Triplets:
+        if task == "shared":
+            is_shuffled = self.options.shared_triplets == "shuffled-labels"
+            return (losses.with_shuffled_labels if is_shuffled else losses.class_shared)(embeddings, batch.relations)
+        if self.options.intra_triplets == "with-repeats":
+            return losses.intra_class_with_repeats(embeddings, batch.relations)
+        return losses.intra_class(embeddings, batch.relations, batch.images)
 
     def after_step(self, trainable: TrainableStages) -> None:
         if self.memory and self._keys is not None:
@@ -228,12 +247,12 @@ class DivaObjective(Objective):
         return [[value / sum(row) for value in row] for row in squares]
 
 
-def _check_tasks(tasks: list[Task], context: ObjectiveContext) -> None:
+def _check_tasks(tasks: list[Task], options: DivaObjective.Options, context: ObjectiveContext) -> None:
     if "shared" in tasks and min(context.class_count, context.batch.classes) < 3:
         raise LookalikeError(
             "DiVA's task 'shared' needs at least three classes in a batch. Remove it from objective.tasks."
         )
-    if "intra" in tasks and context.batch.per_class < 3:
+    if "intra" in tasks and options.intra_triplets == "three-images" and context.batch.per_class < 3:
         raise LookalikeError(
             "DiVA's task 'intra' needs at least three images of each class in a batch. Set batch.per_class to 3 or "
             "more."

@@ -1,7 +1,7 @@
 """The built-in metric losses and triplet miners, which all take embeddings of unit length.
 
-A miner returns one triplet for each image of the batch. The shapes are thus fixed, and the CPU never has to wait for
-the GPU. With findings or grades, the images that are most relevant to an anchor count as its class.
+The number of triplets that a miner returns depends only on the size of the batch, so the CPU never has to wait for the
+GPU. With findings or grades, the images that are most relevant to an anchor count as its class.
 """
 
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from torch.nn.functional import relu, softplus
 from lookalike.objectives.base import Relations
 from lookalike.settings import Settings
 
-# Distance weighting treats any smaller distance as this distance, so that the nearest images do not get all the weight.
-_MIN_WEIGHTED_DISTANCE = 0.5
+# Miners do not favour a negative for being nearer than this, because the gradient of so near a pair is mostly noise.
+_MIN_MINED_DISTANCE = 0.5
 
 
 def distances(first: Tensor, second: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def log_inverse_density(distance: Tensor, dim: int) -> Tensor:
 
     Sampling negatives with these log-weights makes all distances equally likely (DiVA §3.2).
     """
-    distance = distance.clamp(min=_MIN_WEIGHTED_DISTANCE)
+    distance = distance.clamp(min=_MIN_MINED_DISTANCE)
     return -(dim - 2) * distance.log() - (dim - 3) / 2 * torch.log((1 - distance**2 / 4).clamp(min=1e-8))
 
 
@@ -86,6 +86,35 @@ def uniform(embeddings: Tensor, relations: Relations) -> Triplets:
     )
 
 
+def nearest(embeddings: Tensor, relations: Relations) -> Triplets:
+    """Pair each anchor's positives with its nearest negatives, both in the batch's order, as ADSL's and DCML's code do.
+
+    An anchor gets as many negatives as the average anchor has positives. A negative that is nearer than 0.5 is taken
+    only if there are too few others. In that case the authors' code may also take a classmate or the anchor itself.
+    """
+    is_positive, is_negative = relations.partners()
+    distance, size = distances(embeddings, embeddings).detach(), len(embeddings)
+    # No distance exceeds 2, so adding 2 puts the negatives that are too near behind all others.
+    cost = (distance + 2 * (distance < _MIN_MINED_DISTANCE)).masked_fill(~is_negative, torch.inf)
+    ranks = cost.argsort(dim=1, stable=True).argsort(dim=1)
+    is_taken = is_negative & (ranks < (is_positive.sum() // size).clamp(min=1))
+    positives, negatives = ((~mask).int().argsort(dim=1, stable=True) for mask in (is_positive, is_taken))
+    valid = is_positive.gather(1, positives) & is_taken.gather(1, negatives)
+    anchors = torch.arange(size, device=embeddings.device)[:, None].expand(size, size)
+    return Triplets(anchors.flatten(), positives.flatten(), negatives.flatten(), valid.flatten())
+
+
+def with_shuffled_labels(embeddings: Tensor, relations: Relations) -> Triplets:
+    """Return the triplets of the shared task in DiVA's published runs, which mine by distance under shuffled labels.
+
+    The positive is thus a random image, and the negative may be a classmate of the anchor.
+    """
+    order = torch.rand_like(embeddings[:, 0]).argsort()
+    relevance, known = (pairs[order][:, order] for pairs in (relations.relevance, relations.known))
+    shuffled = Relations(relations.classes[order], relevance, known, relations.targets[order], relations.kind)
+    return distance_weighted(embeddings, shuffled)
+
+
 def class_shared(embeddings: Tensor, relations: Relations) -> Triplets:
     """Return triplets of three different classes, with the positive and the negative sampled by distance (DiVA eq.
     3)."""
@@ -106,7 +135,19 @@ def intra_class(embeddings: Tensor, relations: Relations, images: Tensor) -> Tri
     return _triplets(positives, draw(equal_weights, third_image), is_positive, third_image)
 
 
-MINERS = {"distance-weighted": distance_weighted, "semi-hard": semi_hard, "random": uniform}
+def intra_class_with_repeats(embeddings: Tensor, relations: Relations) -> Triplets:
+    """Return the triplets of the intra-class task in DiVA's published runs.
+
+    Each triplet picks one of the batch's classes at random, and draws three of its images with replacement.
+    """
+    same_class = relations.partners()[0].fill_diagonal_(True)
+    equal_weights = embeddings.new_zeros(same_class.shape)
+    anchors = draw(equal_weights - same_class.sum(dim=1).log(), torch.ones_like(same_class))
+    positives, negatives = (draw(equal_weights, same_class[anchors]) for _ in range(2))
+    return Triplets(anchors, positives, negatives, torch.ones_like(anchors, dtype=torch.bool))
+
+
+MINERS = {"distance-weighted": distance_weighted, "semi-hard": semi_hard, "nearest": nearest, "random": uniform}
 
 
 def _inverse_density(embeddings: Tensor) -> Tensor:

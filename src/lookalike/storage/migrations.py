@@ -25,8 +25,14 @@ _READING_OF_0_2: Content = {
     "data": {"scan_rules": "0.2"},
     "views": {"sections": 0, "sequences": [], "slide_profiles": False},
 }
-# They never stopped a training early, and never sharpened a gate.
-_TRAINING_OF_0_2: Content = {"budget": {"patience": 0}, "head": {"sharpness": 0.0}}
+# They never stopped a training early, never sharpened a gate, and drew DiVA's triplets in one way for both recipes.
+_TRAINING_OF_0_2: Content = {
+    "budget": {"patience": 0},
+    "head": {"sharpness": 0.0},
+    "objective": {"shared_triplets": "three-classes", "intra_triplets": "three-images"},
+}
+# The only part of each kind that has those settings.
+_PARTS_WITH_NEW_SETTINGS = {"head": "gate", "objective": "diva"}
 _NOT_MEASURED_ON_QUERIES = ("split", "has_groups", "label_kind", "class_names", "warnings", "leaked_queries")
 _COUNTS_LEFT_OUT = ("trained_images_left_out", "near_copies_left_out")
 
@@ -70,8 +76,12 @@ def _config_from_2(settings: Content) -> Content:
 
 
 def _config_from_3(settings: Content) -> Content:
-    has_gate = isinstance(head := settings.get("head"), dict) and head.get("name") == "gate"
-    return merge(_READING_OF_0_2, _TRAINING_OF_0_2 | ({} if has_gate else {"head": None}), settings)
+    other_parts = {
+        kind: None
+        for kind, name in _PARTS_WITH_NEW_SETTINGS.items()
+        if not isinstance(part := settings.get(kind), dict) or part.get("name") != name
+    }
+    return merge(_READING_OF_0_2, _TRAINING_OF_0_2 | other_parts, settings)
 
 
 def _model_from_3(description: Content) -> Content:
