@@ -61,7 +61,7 @@ def write_dicom(path, pixels, colours="MONOCHROME2", **tags):
     return path
 
 
-SPLITTING = {"budget.rounds": 8, "schedule.patience": 1, "schedule.threshold": 0.3}
+SPLITTING = {"budget.rounds": 8, "schedule.patience": 1, "schedule.threshold": 0.3, "schedule.recovery_rounds": 0}
 
 
 def as_flags(settings):

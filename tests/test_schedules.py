@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -131,6 +133,47 @@ def test_nothing_but_a_plateau_splits(scheduled, options, rising):
         )
         schedule.end_round(index, {"nmi": index / 20 if rising else 0.5}, RNG)
     assert schedule.context.trainable.sizes == [40]
+
+
+def train_rounds(schedule, scores, first=0):
+    """Returns the number of subspaces after each round."""
+    trainable, optimiser, counts = schedule.context.trainable, schedule.context.optimiser, []
+    for index, score in enumerate(scores, first):
+        schedule.start_round(index, np.random.default_rng(index))
+        torch.manual_seed(index)
+        optimiser.zero_grad()
+        output = backward_through(trainable)
+        schedule.after_backward(Batch(output, torch.zeros(6), torch.arange(6), learner=len(trainable.sizes) - 1))
+        optimiser.step()
+        schedule.end_round(index, {"nmi": score}, RNG)
+        counts.append(len(trainable.sizes))
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("options", "scores", "counts"),
+    [
+        ({}, [5, 4, 3, 3, 6, 5, 5], [1, 2, 2, 1, 1, 1, 1]),
+        ({}, [5, 4, 3, 4, 1, 1, 1], [1, 2, 2, 2, 2, 2, 2]),
+        ({}, [5, 4, 6, 5, 4, 4, 4], [1, 2, 2, 3, 3, 2, 2]),
+        ({"recovery_rounds": 0}, [5, 4, 3, 3, 3], [1, 2, 2, 2, 2]),
+        ({"recovery_rounds": 9, "fine_tune": 0.8}, [5, 4, 3, 3, 3], [1, 2, 2, 1, 1]),
+    ],
+    ids=["undone for good", "recovered", "only the second undone", "never undone", "undone before the fine-tuning"],
+)
+def test_a_split_is_undone_unless_the_score_recovers(scheduled, options, scores, counts):
+    assert train_rounds(scheduled("dynamic", threshold=0.3, patience=1, **options), scores) == counts
+
+
+def test_undoing_a_split_restores_the_weights_the_optimiser_and_the_clusters(scheduled):
+    undone, unsplit = (scheduled("dynamic", threshold=0.3, patience=1, splitting=flag) for flag in (True, False))
+    unsplit.context.trainable.load_state_dict(copy.deepcopy(undone.context.trainable.state_dict()))
+    assert train_rounds(undone, [5, 4, 3, 3]) == [1, 2, 2, 1]
+    train_rounds(unsplit, [5, 4])
+    for schedule in (undone, unsplit):
+        train_rounds(schedule, [4], first=4)
+    torch.testing.assert_close(*(one.context.trainable.state_dict() for one in (undone, unsplit)), rtol=0, atol=0)
+    np.testing.assert_array_equal(*(one.next_batch(1, np.random.default_rng(0)).rows for one in (undone, unsplit)))
 
 
 def test_clusters_go_to_the_learner_that_had_their_images():

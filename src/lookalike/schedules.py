@@ -6,11 +6,12 @@ As in the DCML and ADSL papers, a subspace that trains on one cluster of the ima
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from scipy.optimize import linear_sum_assignment
 
 from lookalike.data.sampling import BalancedSampler, BatchSettings
@@ -30,6 +31,8 @@ _CLUSTERINGS = 3
 _FEWEST_NEURONS = 5
 # The default patience, as a share of all rounds. The ADSL paper waits for 10 of its 300 epochs.
 _PATIENCE_SHARE = 10 / 300
+# A split resets neurons, so the score first falls. By default it has this many times the patience to recover.
+_PATIENCES_TO_RECOVER = 2
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class ScheduleContext:
     features: Callable[..., np.ndarray]
     """A function that returns the pooled features (N, C) of the given rows, scaled to unit length. Called with no
     argument, it returns the features of all training images."""
+    score: Callable[[dict[str, float]], float] = itemgetter("nmi")
+    """A function that turns a round's validation metrics into the score by which the best round is chosen."""
 
 
 @dataclass(frozen=True)
@@ -261,12 +266,33 @@ class Plateau:
         self.armed = False
 
 
+def _learned_tensors(context: ScheduleContext) -> dict[str, torch.Tensor]:
+    """Return the tensors that training steps change: parameters, their optimiser state, and buffers."""
+    optimiser, tensors = context.optimiser, dict(context.trainable.named_buffers())
+    for number, parameter in enumerate(p for group in optimiser.param_groups for p in group["params"]):
+        state = {"value": parameter} | optimiser.state.get(parameter, {})
+        tensors |= {f"{number} {key}": tensor.detach() for key, tensor in state.items()}
+    return tensors
+
+
+@dataclass(frozen=True)
+class BeforeSplit:
+    """The state of a training just before a split, which is kept until validation has judged the split."""
+
+    index: int
+    score: float
+    sizes: list[int]
+    tensors: dict[str, torch.Tensor]
+    clustering: dict[str, Any]
+
+
 @SCHEDULES.register("dynamic")
 class DynamicSchedule(ClusteredSchedule):
     """The schedule of ADSL, which adds a subspace whenever the validation NMI stops improving.
 
     The last subspace is then split: it keeps its useful neurons, and the other neurons are reset to form a new
-    subspace.
+    subspace. If the validation score does not recover from a split, the training returns to its state before that
+    split, and splits no more.
     """
 
     class Options(ClusteredSchedule.Options):
@@ -276,6 +302,9 @@ class DynamicSchedule(ClusteredSchedule):
         neuron_score: Literal["abs-then-mean", "mean-then-abs", "random"] = "abs-then-mean"
         threshold: float = Field(0.5, gt=0, lt=1)
         """A neuron stays in its subspace if its score, rescaled to the range from 0 to 1, is above this value."""
+        recovery_rounds: NonNegativeInt | None = None
+        """A split is undone unless the validation score regains its level before the split within this many rounds,
+        and before the fine-tuning. With 0, no split is undone."""
 
     adds_subspaces = True
     # This schedule needs more rounds, because a plateau in the validation score takes several rounds to show.
@@ -284,7 +313,8 @@ class DynamicSchedule(ClusteredSchedule):
     @classmethod
     def options_for_length(cls, options: Any, rounds: int) -> Any:
         patience = options.patience or max(2, round(rounds * _PATIENCE_SHARE))
-        return updated(super().options_for_length(options, rounds), patience=patience)
+        recovery = _PATIENCES_TO_RECOVER * patience if options.recovery_rounds is None else options.recovery_rounds
+        return updated(super().options_for_length(options, rounds), patience=patience, recovery_rounds=recovery)
 
     @classmethod
     def reason_for_no_split(cls, options: Options, metrics: list[dict[str, float]]) -> str | None:
@@ -312,6 +342,8 @@ class DynamicSchedule(ClusteredSchedule):
         assert options.patience
         self._plateau = Plateau(options.patience)
         self._neuron_scores = torch.zeros(0)
+        self._before_split: BeforeSplit | None = None
+        self._may_split = options.splitting
 
     def start_round(self, index: int, rng: np.random.Generator) -> None:
         super().start_round(index, rng)
@@ -329,23 +361,49 @@ class DynamicSchedule(ClusteredSchedule):
             )
 
     def end_round(self, index: int, metrics: dict[str, float], rng: np.random.Generator) -> None:
-        stalled = self._plateau.update(index, metrics["nmi"])
+        stalled, score = self._plateau.update(index, metrics["nmi"]), self.context.score(metrics)
+        if before := self._before_split:
+            if score >= before.score:
+                self._before_split = None
+            elif index >= min(before.index + self.options.recovery_rounds, self.joined_from - 1):
+                self._undo_split(before)
         # A new learner needs at least one round on its cluster before the fine-tuning begins.
-        if not (stalled and self.options.splitting and index + 1 < self.joined_from):
+        if not (stalled and self._may_split and not self._before_split and index + 1 < self.joined_from):
             return
         kept = useful_neurons(self._neuron_scores.abs().cpu(), self.options.threshold)
         if kept is not None:
             if self.options.neuron_score == "random":
                 kept = torch.from_numpy(rng.permutation(len(self._neuron_scores))[: len(kept)])
+            if self.options.recovery_rounds:
+                tensors = {name: tensor.to("cpu", copy=True) for name, tensor in _learned_tensors(self.context).items()}
+                sizes, clustering = list(self.context.trainable.sizes), super().state_dict()
+                self._before_split = BeforeSplit(index, score, sizes, tensors, clustering)
             self.context.trainable.split_remainder(kept, self.context.optimiser)
             self._plateau.disarm()
 
+    def _undo_split(self, before: BeforeSplit) -> None:
+        for name, tensor in _learned_tensors(self.context).items():
+            # The optimiser has no state for a parameter until its first gradient, and then starts from zeros.
+            tensor.copy_(before.tensors.get(name, torch.zeros(())))
+        self.context.trainable.set_layout(before.sizes)
+        super().load_state_dict(before.clustering)
+        # The rounds since the split are lost, so a second attempt could take most of a short training.
+        self._before_split, self._may_split = None, False
+
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"plateau": vars(self._plateau), "sums": self._neuron_scores.cpu()}
+        return super().state_dict() | {
+            "plateau": vars(self._plateau),
+            "sums": self._neuron_scores.cpu(),
+            "before_split": self._before_split and vars(self._before_split),
+            "may_split": self._may_split,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._plateau = Plateau(**state["plateau"])
+        # A checkpoint from an older release has neither of these keys.
+        self._before_split = BeforeSplit(**before) if (before := state.get("before_split")) else None
+        self._may_split = state.get("may_split", self.options.splitting)
         self._neuron_scores = state["sums"].to(next(self.context.trainable.parameters()).device)
 
 

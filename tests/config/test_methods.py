@@ -9,6 +9,7 @@ from helpers import touch
 import lookalike
 from lookalike.config.recipes import METHODS
 from lookalike.config.request import make_request, overrides_of
+from lookalike.config.rules import choose_schedule_options
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.heads import HEADS
 from lookalike.settings import flatten
@@ -159,6 +160,15 @@ def test_the_paper_recipe_recognises_the_papers_data_sets(method, tmp_path):
 )
 def test_adsls_miner_goes_with_its_loss(given, miner):
     assert make_request({"recipe": "paper", "data": {"source": "."}, "objective": given}).objective["miner"] == miner
+
+
+def test_only_todays_default_recipe_undoes_splits(tmp_path):
+    found = []
+    for line in ("", 'recipe = "paper"', "format_version = 2"):
+        (tmp_path / "config.toml").write_text(f'{line}\nmethod = "adsl"\nschedule.name = "dynamic"\ndata.source = "."')
+        request = make_request(overrides_of({}, tmp_path / "config.toml"))
+        found.append(choose_schedule_options(request, 20).recovery_rounds)
+    assert found == [4, 0, 0]
 
 
 def test_an_old_config_of_the_paper_recipe_keeps_its_triplets(tmp_path):

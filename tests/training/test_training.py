@@ -87,6 +87,31 @@ def test_ctrl_c_keeps_a_checkpoint_from_which_the_same_model_follows(
     torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "cut"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("refit", [False, True])
+def test_an_undone_split_survives_resuming_and_repeating(refit, table, quick, tmp_path, monkeypatch, capsys):
+    def harmed_by_a_split(subspaces, labels, groups, weightings, counted):
+        return dict.fromkeys(trainer._RECORDED, 0.5) | {"recall_at_1": 1 / len(subspaces)}, weightings[0]
+
+    monkeypatch.setattr(trainer, "validate", harmed_by_a_split)
+    options = quick | {"refit": refit, "settings": ADSL | {"schedule.recovery_rounds": None, "batch.classes": 4}}
+    assert lookalike.train(table, tmp_path / "whole", **options).subspace_sizes == [32]
+    assert " ".join(capsys.readouterr().err.split()).count("so that split was undone") == 1
+    rounds = history(tmp_path / "whole")
+    assert [len(past["sizes"]) for past in rounds] == [1, 1, 2, 2, 1, 1, 1, 1]
+    assert [past["undone"] for past in rounds].index(True) == 3
+    assert any(
+        "split of the embedding was undone" in text for text in RunFolder(tmp_path / "whole").read_manifest().warnings
+    )
+
+    # The last checkpoint lies between the split and its undoing, in the refit if there is one.
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_at(patch, 4 + 8 * refit)
+        lookalike.train(out=tmp_path / "cut", config=tmp_path / "whole/config.toml")
+    assert checkpoint.read_checkpoint(tmp_path / "cut/checkpoint.safetensors")["trainer"]["schedule"]["before_split"]
+    lookalike.train(out=tmp_path / "cut", resume=True)
+    torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "cut"), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("settings", "said"),
     [({"schedule.patience": 5}, "no plateau"), ({"embedding.dim": 8}, "5 neurons on each side")],

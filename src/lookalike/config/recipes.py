@@ -76,7 +76,9 @@ _DSL = Method(
         # a split. So the rate stays constant until the fine-tuning.
         "optimiser": {"course": "constant", "drop_at": 0.8, "drop_factor": 0.1},
     },
-    paper=merge(_ADSL_PAPER, _ADSL_PAPER_CLUSTERING, {"schedule": {"neuron_score": "mean-then-abs"}}),
+    paper=merge(
+        _ADSL_PAPER, _ADSL_PAPER_CLUSTERING, {"schedule": {"neuron_score": "mean-then-abs", "recovery_rounds": 0}}
+    ),
 )
 
 

@@ -110,6 +110,8 @@ def _training(config: Config, model: Description, history: list[Round], has_vali
         sentences.append(
             f"The embedding was divided into {_part(_SCHEDULES, 'subspaces of the schedule', schedule, cite)}."
         )
+    if any(past.undone for past in history):
+        sentences.append("The last subspace to be added lowered the validation score, so its addition was undone.")
     if not has_validation:
         return [*sentences, f"Training took {counted(steps_of_best(history), 'step')}."]
     kept = "the one with the best score was kept"

@@ -1,5 +1,7 @@
 """The plots of a run's report."""
 
+from itertools import zip_longest
+
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -202,6 +204,8 @@ def training_curves(histories: list[list[Round]], joined: dict[str, float] | Non
     for axes in (loss, validation):
         for step in steps[[past.split for past in history]]:
             axes.axvline(step, color=COLOURS[4], linestyle="--", linewidth=1, label="Subspace added")
+        for step in steps[[past.undone for past in history]]:
+            axes.axvline(step, color=COLOURS[4], linestyle=":", linewidth=1, label="Split undone")
         if tuning:
             axes.axvspan(tuning[0], steps[-1], color=QUIET, alpha=0.12, linewidth=0, label="Fine-tuning")
     loss.set(xlabel="Step", ylabel="Training loss")
@@ -216,9 +220,10 @@ def subspace_sizes(history: list[Round]) -> Figure:
     axes = figure.subplots()
     edges = np.cumsum([0, *(past.steps for past in history)])
     below = np.zeros(len(history))
-    for index, size in enumerate(history[-1].sizes):
+    for index, size in zip_longest(range(max(len(past.sizes) for past in history)), history[-1].sizes):
         above = below + [past.sizes[index] if index < len(past.sizes) else 0 for past in history]
-        axes.stairs(above, edges, baseline=below, fill=True, label=f"{index + 1}: {size} dimensions")
+        label = f"{index + 1}: {size} dimensions" if size else f"{index + 1}: undone"
+        axes.stairs(above, edges, baseline=below, fill=True, label=label)
         below = above
     axes.set(xlabel="Step", ylabel="Dimensions", xlim=(0, edges[-1]), ylim=(0, below[-1]))
     figure.legend(title="Subspace", loc="outside right center", ncols=1 + len(history[-1].sizes) // 9, reverse=True)

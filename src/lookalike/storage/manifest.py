@@ -37,6 +37,8 @@ class Round:
     phase: str = "training"
     split: bool = False
     """Whether the schedule split a subspace in two after this round."""
+    undone: bool = False
+    """Whether the schedule undid the latest split after this round."""
     kept: bool
     """Whether this round's weights became the best so far. A schedule may exclude some rounds from that choice."""
     step_seconds: float

@@ -25,14 +25,15 @@ _READING_OF_0_2: Content = {
     "data": {"scan_rules": "0.2"},
     "views": {"sections": 0, "sequences": [], "slide_profiles": False},
 }
-# They never stopped a training early, never sharpened a gate, and drew DiVA's triplets in one way for both recipes.
+# They never stopped a training early, sharpened a gate or undid a split, and had one way to draw DiVA's triplets.
 _TRAINING_OF_0_2: Content = {
     "budget": {"patience": 0},
     "head": {"sharpness": 0.0},
     "objective": {"shared_triplets": "three-classes", "intra_triplets": "three-images"},
+    "schedule": {"recovery_rounds": 0},
 }
 # The only part of each kind that has those settings.
-_PARTS_WITH_NEW_SETTINGS = {"head": "gate", "objective": "diva"}
+_PARTS_WITH_NEW_SETTINGS = {"head": "gate", "objective": "diva", "schedule": "dynamic"}
 _NOT_MEASURED_ON_QUERIES = ("split", "has_groups", "label_kind", "class_names", "warnings", "leaked_queries")
 _COUNTS_LEFT_OUT = ("trained_images_left_out", "near_copies_left_out")
 

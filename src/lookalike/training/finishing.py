@@ -233,7 +233,7 @@ def finish(
     folds.
     """
     config, trained = fitting.plan.config, learners.networks[0]
-    _warn_if_never_split(fitting, learners.histories[0])
+    _warn_if_no_split_remains(fitting, learners.histories[0])
     network = fallback.better_network(learners) if fallback else trained
     unlabelled, unlabelled_groups = _unlabelled_images(fitting, cache) or (None, np.empty(0))
     if config.embedding.appearance or not config.trains:
@@ -256,16 +256,20 @@ def finish(
     return network, predictor, metrics
 
 
-def _warn_if_never_split(fitting: Fitting, history: list[Round]) -> None:
-    if not history or any(past.split for past in history):
+def _warn_if_no_split_remains(fitting: Fitting, history: list[Round]) -> None:
+    if not history or sum(past.split - past.undone for past in history):
         return
     schedule, metrics = fitting.plan.config.schedule, [past.metrics for past in history]
-    if reason := SCHEDULES[schedule["name"]].reason_for_no_split(SCHEDULES.options(schedule), metrics):
-        outcome = (
-            "the model is a single learner (it has one subspace)"
-            if len(history[-1].sizes) == 1
-            else "no subspace was added"
-        )
+    is_single = len(history[0].sizes) == 1
+    outcome = "the model is a single learner (it has one subspace)" if is_single else "no subspace was added"
+    if any(past.undone for past in history):
+        # Without a fine-tuning phase, the kept round can lie between the split and its undoing.
+        if history[best_round(history)].sizes == history[0].sizes:
+            fitting.dataset.warn(
+                f"The only split of the embedding was undone, so {outcome}. The validation score did not recover from "
+                "that split. To keep every split, pass --set schedule.recovery_rounds=0."
+            )
+    elif reason := SCHEDULES[schedule["name"]].reason_for_no_split(SCHEDULES.options(schedule), metrics):
         fitting.dataset.warn(f"The embedding was never split, so {outcome}. {reason}")
 
 

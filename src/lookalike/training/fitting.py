@@ -241,11 +241,14 @@ class Fitting:
 
 def _describe_round(result: Round, trainer: Trainer) -> str:
     sizes = " + ".join(map(str, trainer.trainable.sizes))
-    split = (
-        f" The validation score stopped improving, so a subspace was split. The subspaces now have {sizes} dimensions."
-        if result.split
-        else ""
-    )
+    split = ""
+    if result.split:
+        split = (
+            " The validation score stopped improving, so a subspace was split. The subspaces now have "
+            f"{sizes} dimensions."
+        )
+    elif result.undone:
+        split = " The validation score did not recover from the last split, so that split was undone."
     return (
         f"Round {len(trainer.history)}/{trainer.rounds}, {counted(result.steps, 'step')}: loss {result.loss:.3f}; "
         f"validation {in_words(result.metrics)}.{split}"

@@ -128,7 +128,14 @@ class Trainer(Loop):
                 "hardware.precision=float32."
             )
         context = ScheduleContext(
-            trainable, self.optimiser, examples.train, examples.labels, config.batch, self.rounds, self._pooled_features
+            trainable,
+            self.optimiser,
+            examples.train,
+            examples.labels,
+            config.batch,
+            self.rounds,
+            self._pooled_features,
+            validation_score,
         )
         with seeded(self.seed, "schedule"):
             self.schedule = SCHEDULES[config.schedule["name"]](SCHEDULES.options(config.schedule), context)
@@ -220,8 +227,8 @@ class Trainer(Loop):
         self._broadcast_schedule()
         with seeded(self.seed, "round end", index) as rng:
             self.schedule.end_round(index, metrics, rng)
-        split = len(trainable.sizes) > len(sizes)
-        return {"metrics": metrics, "sizes": sizes, "weights": weights, "split": split, "kept": kept}
+        changes = {"split": len(trainable.sizes) > len(sizes), "undone": len(trainable.sizes) < len(sizes)}
+        return {"metrics": metrics, "sizes": sizes, "weights": weights, "kept": kept} | changes
 
     def _broadcast_schedule(self) -> None:
         """Copy the schedule's state from rank 0 to the other processes.
