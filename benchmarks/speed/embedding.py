@@ -5,7 +5,7 @@ import time
 
 from measuring import folder_of_images, in_turns, ratios, report, run_to_use
 
-_IMAGES, _EAGER_BATCH = 600, 32
+_IMAGES, _EAGER_BATCH = 320, 32
 
 
 def _images_a_second(way, run, paths):
@@ -36,7 +36,10 @@ def _images_a_second(way, run, paths):
 
 
 def _scores(encoder, run, most_images):
-    """Score the validation split: R@1 among other groups, the share whose nearest image has its group, and AUROC."""
+    """Score the validation split: R@1 among other groups, the share whose nearest image has its group, and AUROC.
+
+    The similarities of all pairs are returned first.
+    """
     import numpy as np
     from sklearn.metrics import roc_auc_score
 
@@ -55,7 +58,7 @@ def _scores(encoder, run, most_images):
     has_partner = (groups[:, None] == groups).sum(axis=1) > 1
     answer = RunPredictor(RunFolder(run), encoder).answer(encoded, 0.9)
     present = [(number, name) for number, name in enumerate(answer.classes) if name in labels]
-    return {
+    return similarities, {
         "R@1": lookalike.score(encoded.vectors, labels, groups)["recall_at_1"],
         "same group first": (groups[similarities.argmax(axis=1)] == groups)[has_partner].mean(),
         "AUROC": np.mean([roc_auc_score(labels == name, answer.probabilities[:, number]) for number, name in present]),
@@ -75,6 +78,11 @@ def measure(options, work):
 
     chosen = open_encoder(run, "cpu").backend
     print(f"The graph runs in {chosen.precision}. Its trial: {json.dumps(chosen.stored.facts.get('bfloat16'))}")
+    similarities = {}
     for precision in dict.fromkeys(("float32", chosen.precision.split()[0])):
-        scores = _scores(Encoder(GraphBackend(chosen.stored, chosen.description, precision)), run, options.most_images)
+        encoder = Encoder(GraphBackend(chosen.stored, chosen.description, precision))
+        similarities[precision], scores = _scores(encoder, run, options.most_images)
         print(f"{precision}: {', '.join(f'{name} {100 * score:.2f}' for name, score in scores.items())}", flush=True)
+    if "bfloat16" in similarities:
+        changes = abs(similarities["bfloat16"] - similarities["float32"])
+        print(f"A similarity changes by {changes.mean():.4f} on average, and by at most {changes.max():.4f}.")

@@ -5,7 +5,7 @@ import sys
 
 from measuring import BRIEFLY, command, folder_of_images, report, report_usage, run_to_use
 
-_IMAGES = 600
+_IMAGES = 400
 
 
 def measure(options, work):

@@ -150,7 +150,9 @@ def test_a_network_that_branches_on_its_image_runs_in_pytorch(tmp_path, capsys):
 
 
 @needs_bfloat16
-def test_explanations_add_up_to_the_similarity_in_bfloat16(finished_run, pictures):
+@pytest.mark.parametrize("cores", [1, 2])
+def test_explanations_add_up_to_the_similarity_in_bfloat16(cores, finished_run, pictures, monkeypatch):
+    monkeypatch.setattr("lookalike.inference.graph.streams", lambda: cores)
     exact = open_encoder(finished_run, "cpu")
     rounded = Encoder(GraphBackend(exact.backend.stored, exact.description, "bfloat16"))
     images = [exact.views.reduce(Image.open(picture).convert("RGB")) for picture in pictures[:2]]
