@@ -66,7 +66,8 @@ def test_a_search_works_midway_and_a_second_start_embeds_only_what_is_new(browse
     browse().fill(lambda done, total: None)
     assert len(embedded) == len(pictures) - stored
     (folder / "scans" / pictures[0].name).unlink()
-    browse().fill(lambda done, total: None)
+    # A server asks for the model as soon as there is a gallery, which at a later start is from the beginning.
+    (later := browse()).fill(lambda done, total: later.model())
     assert client.get("/api/info").json()["cases"] == len(pictures) - 1
 
 

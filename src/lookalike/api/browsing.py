@@ -78,8 +78,8 @@ class CachedGallery:
 
     def fill(self, watch: Watch) -> None:
         """Bring the gallery up to date with the data, after creating the model if needed. `watch` gets the progress."""
-        watch(0, len(self._dataset))
         self._encoder = encoder = self._open_model() if self.run.model.exists() else self._create_model(watch)
+        watch(0, len(self._dataset))  # If an earlier start left a gallery, the watcher now calls `model`.
         awaits_graph = not (self.run.model / RECORD_FILE).exists() and device_of(encoder) == "cpu"
 
         def watch_and_switch(done: int, total: int) -> None:
@@ -118,6 +118,7 @@ class CachedGallery:
 
     def _create_model(self, watch: Watch) -> Encoder:
         """Build the untrained model, fit its whitening on a sample of the images, and save it as the cached run."""
+        watch(0, len(self._dataset))
         request, runtime = self._request, choose_runtime(self._device, "float32")
         sample = Dataset(self._dataset.cases[:_IMAGES_FOR_WHITENING])
         views_of_volumes = choose_planes_and_sequences(list(_volumes_in(sample)), request.views)
