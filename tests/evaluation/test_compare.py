@@ -53,6 +53,7 @@ def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_pat
     assert float(records["dcml subspaces=2"]["nmi_difference"]) == pytest.approx(gain)
     for suffix in ("md", "tex", "html"):
         assert "within noise" in (out / f"comparison.{suffix}").read_text(encoding="utf-8")
+    assert "The labels were 4 classes. All methods used a training set of" in (out / "comparison.html").read_text()
     assert (out / "figures/sweep-subspaces.pdf").exists()
 
     shutil.rmtree(folders[0])

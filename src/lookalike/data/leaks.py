@@ -42,7 +42,7 @@ def leak_warning(leaked: int, clean: int, split: str) -> str:
     seen = "a training image" if split == "val" else "a training or validation image"
     cause = f"duplicate {seen}, or belong to the same patient or other group as one"
     fix = _NEW_SPLIT if is_runs_split else "If equal ids belong to other patients, pass --no-same-patients."
-    where = "given separately (`with_leaks` in metrics.json and --json)"
+    where = "given separately (`with_leaks` in the JSON results)"
     if not clean:
         return (
             f"{opening} All {images} {cause}, so no honest metric can be given. "

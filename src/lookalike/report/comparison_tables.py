@@ -40,8 +40,8 @@ def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
         return [_ranking(result, title), *(_pair(result, row) for row in result["rows"] if row["differences"])]
     tables = [_ranking(result, title), *_differences(result, result["baseline"], "")]
     if whole := result["with_leaks"]:
-        title = f"All {whole['queries']:,} {cases}, with those that leak"
-        tables += [_ranking(whole, title), *_differences(whole, result["baseline"], " with leaks")]
+        title = f"Results with leaks, on all {whole['queries']:,} {cases} (only to compare with work that kept them)"
+        tables += [_ranking(whole, title), *_differences(whole, result["baseline"], ", with leaks")]
     return [*tables, _details(result)]
 
 
@@ -100,8 +100,8 @@ def _details(result: dict[str, Any]) -> TextTable:
     columns |= {heading_of(name): [_mean_and_deviation(name, row["values"][name]) for row in rows] for name in names}
     notes = [
         "Subspaces: the number of trained parts of the model that each measure similarity in their own way.",
-        "The training time includes validation. It excludes reading the images and computing the features of the "
-        "layers that are not trained, which all rows share.",
+        "The training time includes validation. It excludes the work that all methods share: reading the images, and "
+        "passing them through the layers of the network that are not trained.",
         *explained(names, result),
     ]
     ((dimensions, count),) = Counter(row["dimensions"] for row in rows if row["seeds"]).most_common(1) or [(0, 0)]

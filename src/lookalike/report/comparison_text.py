@@ -19,7 +19,7 @@ _METHODS = {
     "adsl": "metric learning that attends to part of the image, and adds a subspace whenever validation stalls",
     "a-grouping": "metric learning with several subspaces, each of which attends to its own region of the image",
     "diva": "metric learning with further tasks, which keep features that the labels do not require",
-    UNTRAINED: "the pretrained backbone without any training on these labels, which shows what training adds",
+    UNTRAINED: "the pretrained network without any training on these data, as a baseline that shows what training adds",
 }
 # What the metrics measure whose titles a clinician may not know. The conclusion explains those that it names.
 _MEANINGS = {
@@ -89,6 +89,8 @@ def _against_baseline(result: dict[str, Any]) -> list[str]:
         ]
         if parts:
             sentences.append(f"Compared with “{result['baseline']}”, “{row}” is {', and '.join(parts)}.")
+    if _clear_differences(result) and not sentences and result["judged"][1:]:
+        return [f"In the other metrics, no difference from “{result['baseline']}” is shown to be larger than noise."]
     return sentences
 
 
@@ -106,6 +108,8 @@ def described_rows(result: dict[str, Any]) -> dict[str, str]:
             text = f"the method “{row['method']}” on the backbone {row['backbone']}. That is {text}"
         elif row["method"] not in (None, row["family"]):
             text = f"your own settings for the method “{row['method']}”. That is {text}"
+        elif row["method"] == "auto":
+            text += ". In a comparison it trains one network by default, whereas a full run may join several"
         descriptions[row["family"]] = text
     return descriptions
 
@@ -127,9 +131,10 @@ def comparison_methods(result: dict[str, Any]) -> str:
         folds = f", in each of {result['folds']} cross-validation folds" if result["folds"] else ""
         sentences = [
             *_data_sentences(result),
-            f"Each method started from a pretrained network, the backbone {result['backbone']}. It was "
-            f"trained for {result['steps']:,} steps with {counted(seeds, 'random seed')}{folds}, and scored on the "
-            f"same {cases}.",
+            f"Each method started from a pretrained network, the backbone {result['backbone']}, and was "
+            f"trained for {result['steps']:,} steps. "
+            + (f"That was done {seeds} times with different random seeds" if seeds > 1 else "That was done once")
+            + f"{folds}. All models were scored on the same {cases}.",
             f"The interval of each difference comes from a paired bootstrap with 1,000 resamples of {unit}"
             + (f", and from the variation between the {'folds' if folds else 'seeds'}." if folds or seeds > 1 else "."),
         ]
@@ -150,8 +155,8 @@ def comparison_methods(result: dict[str, Any]) -> str:
 def _data_sentences(result: dict[str, Any]) -> list[str]:
     nouns, kind = nouns_of(result), kind_of(result)
     sets = [f"a {_SET_NAMES[split]} set of {nouns.count(counts)}" for split, counts in result["counts"].items()]
-    labels = f"The labels were {counted(result['class_count'], kind.wording.noun, kind.class_noun)}."
-    return [labels] * kind.predicts_classes + ([f"The methods shared {', and '.join(sets)}."] if sets else [])
+    labels = f"The labels were {counted(result['class_count'], kind.wording.noun, kind.name)}."
+    return [labels] * kind.predicts_classes + ([f"All methods used {' and '.join(sets)}."] if sets else [])
 
 
 def _prediction_sentences(result: dict[str, Any]) -> list[str]:
@@ -159,7 +164,7 @@ def _prediction_sentences(result: dict[str, Any]) -> list[str]:
         return []
     regression = "logistic" if kind_of(result).predicts_classes else "ridge"
     return [
-        f"Each row's predictions come from a {regression} regression that was fitted to its features of the training "
+        f"Each model's predictions come from a {regression} regression that was fitted to its features of the training "
         f"{nouns_of(result).cases}, so even a network without training has predictions."
     ]
 

@@ -13,7 +13,7 @@ from lookalike.config.options import Split
 from lookalike.config.request import layered, make_request
 from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
-from lookalike.data.leaks import leak_warning, leaked_queries
+from lookalike.data.leaks import SPLIT_LEAKS, leak_warning, leaked_queries
 from lookalike.data.nouns import Nouns, counts_of
 from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.compare.cells import Cell, Train, outcome_of
@@ -123,7 +123,7 @@ def compare_variants(
                 {"name": name, "seed": seed, "reason": without_names(reason)} for (name, seed), reason in failed.items()
             ],
             "alarms": alarms,
-            "warnings": [*alarms, *_warnings(setup.dataset.warnings, cells)],
+            "warnings": [*alarms, *_warnings(setup.dataset.warnings, cells, bool(with_leaks))],
         }
         if setup.hides_names:
             hide_cells(out.glob("cells/*-seed*"))
@@ -163,10 +163,11 @@ def _leaked_queries(dataset: Dataset, on: Split) -> np.ndarray:
     return leaked
 
 
-def _warnings(shared: Sequence[str], cells: dict[tuple[str, int, int], Cell]) -> list[str]:
+def _warnings(shared: Sequence[str], cells: dict[tuple[str, int, int], Cell], has_leak_alarm: bool) -> list[str]:
     """Return the warnings about the shared data, followed by each variant's further warnings under its name."""
     known = dict.fromkeys(map(without_names, shared))
     of_cells = (
         f"{name}: {text}" for (name, _, _), cell in cells.items() for text in cell.warnings() if text not in known
     )
-    return [*known, *dict.fromkeys(of_cells)]
+    of_data = (text for text in known if not (has_leak_alarm and text.startswith(SPLIT_LEAKS)))
+    return [*of_data, *dict.fromkeys(of_cells)]
