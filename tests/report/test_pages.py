@@ -87,7 +87,8 @@ def test_the_report_opens_with_the_answers_and_offers_its_methods(run, page):
     assert page.locator("li").first.inner_text().startswith(NAMES.get(worst, worst))
     methods = " ".join(page.locator(".methods").all_inner_texts())
     assert "42×56 pixels" in methods and "No group of the test set was in the training" in methods
-    assert len(set(re.findall(r"\[\d+\]", methods))) == page.locator("ol li").count() > 3
+    cited = list(dict.fromkeys(map(int, re.findall(r"\[(\d+)\]", methods))))
+    assert cited == list(range(1, page.locator("ol li").count() + 1)) and len(cited) > 3
 
 
 def test_the_report_names_its_run_and_offers_each_section_and_plot(run, page):

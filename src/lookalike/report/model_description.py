@@ -55,12 +55,13 @@ def model_sentences(
     is_trained, joined = model.method != "untrained", model.joined_learners
     depth = f", cut to its first {_layers(model, stage)}" if is_trained and (stage := model.backbone.stage) else ""
     pooled = f"all {nouns.images} of {nouns.a_case}" if nouns.case != "image" else "an image"
+    backbone = _backbone(model, cite)  # Works are numbered in the order of the calls to `cite`.
     head = f" by {_part(_HEADS, 'head', model.head['name'], cite)}" if is_trained and model.head else ""
     sentences = [
         f"{nouns.images.capitalize()} were resized to {views.height}×{views.width} pixels.",
         *[f"The model joined {joined} neural networks, which were trained one after another."] * (joined > 1),
         f"The backbone{' of the first network' * (joined > 1)}, which extracted features from the {nouns.images}, was "
-        f"{_backbone(model, cite)}{depth}.",
+        f"{backbone}{depth}.",
         f"The features of {pooled} were combined into one vector{head}.",
     ]
     if not is_trained:
@@ -137,7 +138,7 @@ def _added_learners(model: Description, histories: list[list[Round]], cite: Cite
                 else f"Network {number} was {_backbone(own, cite)} with average pooling. It was trained with the same "
                 f"loss and optimiser{_frozen(own)}, on images of up to {size} pixels."
             )
-            sentences += [f"Its kept checkpoint was {_kept(history)}."] if history else []
+            sentences[-1] += f" Its checkpoint was {_kept(history)}." if history else ""
             described = own.architecture, own.backbone
         elif history:
             sentences.append(

@@ -33,6 +33,7 @@ _FEWEST_PREDICTIONS = 10
 
 _MOST_CLASSES_IN_MATRIX = 24
 _MARKERS = "o^s"
+_KEPT = "Checkpoint kept"
 
 _ATTENTION_PLOTS = {
     f"attention-{number}" if first else "attention": first
@@ -193,7 +194,7 @@ def training_curves(histories: list[list[Round]], joined: dict[str, float] | Non
             validation.plot(steps, 100 * np.array(values), marker=".", label=label)
             if number < kept:
                 best = steps[best_round(history)], 100 * values[best_round(history)]
-                validation.plot(*best, "o", color="black", fillstyle="none", markersize=9, label="Checkpoint kept")
+                validation.plot(*best, "o", color="black", fillstyle="none", markersize=9, label=_KEPT)
     if joined:
         score = 100 * validation_score(joined)
         validation.axhline(score, color="black", linestyle="--", linewidth=1, label=f"Joined model: {score:.1f}")
@@ -211,7 +212,8 @@ def training_curves(histories: list[list[Round]], joined: dict[str, float] | Non
     loss.set(xlabel="Step", ylabel="Training loss")
     validation.set(xlabel="Step", ylabel="Validation, %" if is_alone else "Validation score, %")
     legend_entries = dict(zip(*reversed(validation.get_legend_handles_labels()), strict=True))
-    figure.legend(legend_entries.values(), legend_entries.keys(), loc="outside lower center", ncols=6)
+    labels = sorted(legend_entries, key=lambda label: label == _KEPT)
+    figure.legend([legend_entries[label] for label in labels], labels, loc="outside lower center", ncols=6)
     return figure
 
 

@@ -48,13 +48,12 @@ _TERMS = {
     "rare finding seldom reaches 50%, so read the AUROC and the differential too.",
     "specificity": "Specificity: the share of the images without a finding for which its probability is at most 50%.",
     "ndcg_at_10": "{usual} The relevance of two images is the share of their findings that both have.",
-    "recall_at_1": "R@1, R@2, R@4, R@10 (recall): how often one of the nearest 1, 2, 4 or 10 shares a finding with the "
-    "query. If the query has no finding, a neighbour with no finding counts.",
+    "recall_at_1": "R@1 (recall): how often the nearest image shares a finding with the query. If the query has no "
+    "finding, a neighbour with no finding is right.",
     "balanced_recall_at_1": "Balanced R@1: the mean of each finding's R@1. An image counts for its rarest finding.",
     "map_at_r": "MAP@R (mean average precision): how completely the images that share a finding with the query fill "
     "the top of the ranking.",
-    "nmi": "NMI (normalised mutual information) and F1: how well clusters of similar images, found without the "
-    "labels, agree with each image's rarest finding.",
+    "nmi": "{usual} Here the class of an image is its rarest finding.",
     "per_class": "In this table, a query with several findings counts only for the rarest of them. Its counts are "
     "therefore smaller than those in the table of predictions.",
 }
