@@ -19,6 +19,7 @@ def test_the_card_gives_the_data_and_the_figures_and_names_no_case(finished_run)
     assert f"| ringed | {splits.count('train')} | {splits.count('val')} | {splits.count('test')} |" in card
     for words in ("never retrieves its own group", "not a medical device", "No licence was found"):
         assert words in card
+    assert "## Summary\n\nResults for 24 test images from 12 groups." in card
     assert "case0" not in card and str(finished_run.parents[1]) not in card
 
 

@@ -8,9 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from lookalike.data.nouns import nouns_of
 from lookalike.report.prediction_tables import answer_tables, subgroup_remarks, subgroup_tables
-from lookalike.report.tables import SPLIT_NAMES, TextTable, leak_tables, protocol_tables
+from lookalike.report.tables import TextTable, leak_tables, protocol_tables
 
 _WIDTH_OF_A_LOG, _MAX_ROWS = 160, 60
 _LEFT_TO_THE_REPORT = ("recall_at_2", "recall_at_4", "map_at_r", "paper_map", "nmi", "f1", "own_group_allowed")
@@ -55,8 +54,6 @@ def _print_summary(metrics: dict[str, Any]) -> None:
     # The metrics of `score` have no protocols and no report, so their table is printed whole.
     has_report = "protocols" in metrics
     if lines := summary_lines(metrics) if has_report else []:
-        if counts := metrics.get("counts"):
-            lines.insert(0, f"Results for {nouns_of(metrics).count(counts, SPLIT_NAMES[metrics['split']])}.")
         print(*lines, "", sep="\n")
     searches = protocol_tables(metrics, _LEFT_TO_THE_REPORT if has_report else ())
     for table in (*answer_tables(metrics).values(), *subgroup_tables(metrics), *searches, *leak_tables(metrics)):

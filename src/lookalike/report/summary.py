@@ -56,6 +56,12 @@ def summary_values(metrics: dict[str, Any]) -> dict[str, Any]:
 
 
 def summary_lines(metrics: dict[str, Any]) -> list[str]:
-    """Return the summary as plain text, with a line for each paragraph. An item of a list begins with "- "."""
+    """Return the summary as plain text, with a line for each paragraph, after a line that counts the scored cases.
+
+    An item of a list begins with "- ".
+    """
     page = render("report/summary.html", **summary_values(metrics)).replace("<li>", "- ")
-    return list(filter(None, (Markup(block).striptags() for block in re.split(r"</p>|</li>", page))))
+    lines = list(filter(None, (Markup(block).striptags() for block in re.split(r"</p>|</li>", page))))
+    if lines and (counts := metrics.get("counts")):
+        lines.insert(0, f"Results for {nouns_of(metrics).count(counts, SPLIT_NAMES[metrics['split']])}.")
+    return lines
