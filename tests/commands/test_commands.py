@@ -64,6 +64,8 @@ def test_the_terminal_names_both_protocols_and_the_baselines(finished_run, comma
         "Search of the training images",
         "Untrained",
         "commonest class",
+        "Differential: the list of classes",
+        "--positive NAMES --sensitivity 0.9",
     ):
         assert words in text
     assert "inflated" not in text and "inflated" in (finished_run / "report.html").read_text()

@@ -9,10 +9,19 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from lookalike.report.prediction_tables import answer_tables, subgroup_remarks, subgroup_tables
-from lookalike.report.tables import TextTable, leak_tables, protocol_tables
+from lookalike.report.tables import TextTable, explained, leak_tables, protocol_tables
 
 _WIDTH_OF_A_LOG, _MAX_ROWS = 160, 60
-_LEFT_TO_THE_REPORT = ("recall_at_2", "recall_at_4", "map_at_r", "paper_map", "nmi", "f1", "own_group_allowed")
+_LEFT_TO_THE_REPORT = (
+    *("recall_at_2", "recall_at_4", "map_at_r", "paper_map", "nmi", "f1"),
+    *("same_group_recall_at_1", "own_group_allowed"),
+)
+# The terms that the tables use and the summary does not explain.
+_DEFINED_IN_THE_TERMINAL = ("differential_coverage", "unfamiliar_share", "model_on_same_gallery")
+_MORE_SENSITIVE = (
+    "To fix a threshold for a sensitivity, run `lookalike evaluate RUN --positive NAMES --sensitivity 0.9`. To have "
+    "rare labels named more often, run `lookalike predict` with --priors equal."
+)
 
 
 def print_json(content: Any) -> None:
@@ -68,6 +77,11 @@ def _print_summary(metrics: dict[str, Any]) -> None:
     if not has_report:
         print(f"Brackets hold 95% intervals. Spectral decay: {metrics['spectral_decay']:.2f}.")
     elif lines or "with_leaks" in metrics:
+        used = {*metrics, *metrics["protocols"].get("against_training", ())}
+        for note in explained((name for name in _DEFINED_IN_THE_TERMINAL if name in used), metrics):
+            print(note)
+        if "equal_priors" in metrics and "operating_point" not in metrics:
+            print(_MORE_SENSITIVE)
         print("Brackets hold 95% intervals. The report and --json have more metrics.")
     else:
         print("Without labels, no class can be scored. The report shows the images arranged by similarity.")

@@ -105,7 +105,7 @@ def _trivial_search(metrics: Metrics) -> list[str]:
     sizes = [of_class["queries"] for of_class in model.get("per_class", {}).values()]
     if "chance_ndcg_at_10" in model:
         useless = shortfall("The search is", "a random ranking", model, "ndcg_at_10", model["chance_ndcg_at_10"])
-        merit = "The search does beat a random ranking."
+        merit = "By its main measure, nDCG@10, the search does beat a random ranking."
     elif len(sizes) > 1:
         useless = shortfall("The search is", f"chance or {COMMONEST}", model, "balanced_recall_at_1", 1 / len(sizes))
         merit = "With every class counted equally, the search does beat that rule."
@@ -120,9 +120,10 @@ def _trivial_search(metrics: Metrics) -> list[str]:
         label = max(per_class, key=lambda label: per_class[label]["queries"])
         named = f" ({metrics.get('class_names', {}).get(label, label)})"
     return [
-        f"The search does {verdict} than a trivial rule. The most similar {nouns.case} shares a label with the query "
-        f"for {model['recall_at_1']:.1%} of the queries (R@1), whereas always returning {nouns.a_case} with the "
-        f"commonest label{named} would give {commonest:.1%}. {merit}"
+        f"The search does {verdict} than a trivial rule in one respect. The most similar {nouns.case} shares a label "
+        f"with the query for {model['recall_at_1']:.1%} of the queries (R@1), whereas always returning {nouns.a_case} "
+        f"with the commonest label{named} would give {commonest:.1%}. But that rule never finds any other label. "
+        f"{merit}"
     ]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from statistics import mean, stdev
 from typing import Any
 
@@ -41,7 +42,7 @@ def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
     tables = [_ranking(result, title), *_differences(result, result["baseline"], "")]
     if whole := result["with_leaks"]:
         title = f"Results with leaks, on all {whole['queries']:,} {cases} (only to compare with work that kept them)"
-        tables += [_ranking(whole, title), *_differences(whole, result["baseline"], ", with leaks")]
+        tables += [replace(_ranking(whole, title), notes=()), *_differences(whole, result["baseline"], ", with leaks")]
     return [*tables, _details(result)]
 
 

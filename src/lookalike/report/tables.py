@@ -59,6 +59,8 @@ TERMS = {
     "untrained": "Untrained backbone: the network as it was before it was trained on these data.",
     "commonest_class": "Always the commonest class: a trivial rule that ignores the query, and returns only images "
     "with the commonest label.",
+    "model_on_same_gallery": "To save time, the untrained backbone searched only a sample of the training images. "
+    "Compare it with the model's column for that same sample, but quote the column “Model” as the result.",
     "own_group_allowed": "The inflated column lets a query find its duplicates, and any images of its own {group}. "
     "It is shown only because publications often report it, and should not be quoted as the model's result.",
 }
@@ -220,7 +222,7 @@ def protocol_tables(metrics: dict[str, Any], left_out: Collection[str] = ()) -> 
         counts += f", in {metrics['folds']} folds" if "folds" in metrics else ""
         if rows:
             header = ["%", *_system_titles(systems, metrics)]
-            notes = [] if tables else explained([*names, *systems], metrics)
+            notes = explained(systems.keys() & {"model_on_same_gallery"} if tables else [*names, *systems], metrics)
             tables.append(TextTable(f"{titles[protocol]} ({counts})", header, rows, notes))
     return tables
 

@@ -63,8 +63,8 @@ def _draw_case(axes: Axes, rows: Sequence[Row], columns: dict[str, str]) -> None
         low, high = (
             np.where(unfamiliar, np.nan, np.array([row[end] for row in rows], float)) for end in ("low", "high")
         )
-        band = (np.insert(values, gaps, np.nan) for values in (places, low, high))
-        axes.fill_between(*band, color=COLOURS[0], alpha=0.2, linewidth=0, label="Its interval")
+        places_with_gaps, low, high = (np.insert(values, gaps, np.nan) for values in (places, low, high))
+        axes.fill_between(places_with_gaps, low, high, color=COLOURS[0], alpha=0.2, linewidth=0, label="Its interval")
         axes.set_ylabel("Value")
     else:
         axes.set(ylabel="Probability", ylim=(-0.03, 1.03))
