@@ -180,7 +180,7 @@ def test_no_result_holds_a_name_without_the_flag(named_run, planted, tmp_path, c
     # The name of the run's folder stands in the report's title and header, and nowhere else.
     assert naming_files(out) == {"predictions.csv", "report.html"}
     report = (out / "report.html").read_text()
-    assert not has_name(report.replace(f"Report: {SECRET}</title>", "").replace(f"Run <b>{SECRET}</b>", ""))
+    assert not has_name(report.replace(f"Report: {SECRET}</title>", "").replace(f"run: <b>{SECRET}</b>", ""))
     assert naming_files(tmp_path / "later", but=WORKING_RECORDS) <= HIDDEN_ON_REQUEST
     for column in ("suffixed", "prefixed:each", "joined"):
         command("evaluate", run, "--by", column).refused("may be ids")

@@ -145,4 +145,5 @@ def test_the_metrics_name_the_subspaces_and_score_the_answers(run):
 def test_a_baseline_on_part_of_the_gallery_says_so(run):
     systems = read_json(run / "metrics.json", "metrics")["protocols"]["against_training"]
     assert systems["untrained"]["gallery"] == systems["model_on_same_gallery"]["gallery"] == 40
-    assert f"Untrained backbone, in 40 of the {systems['model']['gallery']} images" in (run / "report.html").read_text()
+    title = f"Untrained backbone, searching 40 of {systems['model']['gallery']} images"
+    assert title in (run / "report.html").read_text()

@@ -93,7 +93,7 @@ def test_the_report_opens_with_the_answers_and_offers_its_methods(run, page):
 
 def test_the_report_names_its_run_and_offers_each_section_and_plot(run, page):
     page.goto((run / "report.html").as_uri())
-    assert re.match(r"Run run\. Written on \d{4}-\d\d-\d\d", page.locator("header").inner_text())
+    assert re.match(r"Name of the run: run\. Written on \d{4}-\d\d-\d\d", page.locator("header").inner_text())
     titles = page.locator("h2").all_inner_texts()
     assert "Masks" in titles and page.locator("nav a").all_inner_texts() == titles
     for figure in page.locator("figure").all():

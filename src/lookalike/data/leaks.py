@@ -40,9 +40,9 @@ def leak_warning(leaked: int, clean: int, split: str) -> str:
     images = f"{leaked + clean:,} {'validation' if split == 'val' else split if is_runs_split else 'given'} images"
     opening = "The split leaks." if is_runs_split else "These data leak."
     seen = "a training image" if split == "val" else "a training or validation image"
-    cause = f"duplicate {seen}, or belong to the same patient or other group as one"
+    cause = f"are copies or near copies of {seen}, or share a known id with one, such as a patient's"
     fix = _NEW_SPLIT if is_runs_split else "If equal ids belong to other patients, pass --no-same-patients."
-    where = "given separately (`with_leaks` in the JSON results)"
+    where = "given separately, as the results with leaks"
     if not clean:
         return (
             f"{opening} All {images} {cause}, so no honest metric can be given. "

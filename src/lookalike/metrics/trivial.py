@@ -122,7 +122,8 @@ def _trivial_search(metrics: Metrics) -> list[str]:
     return [
         f"The search does {verdict} than a trivial rule in one respect. The most similar {nouns.case} shares a label "
         f"with the query for {model['recall_at_1']:.1%} of the queries (R@1), whereas always returning {nouns.a_case} "
-        f"with the commonest label{named} would give {commonest:.1%}. But that rule never finds any other label. "
+        f"with the commonest label{named} would give {commonest:.1%}. That gap was not tested for "
+        "significance, and the rule never finds any other label. "
         f"{merit}"
     ]
 

@@ -85,8 +85,8 @@ def _ranking(result: dict[str, Any], title: str) -> TextTable:
         "Rank": [f"{row['rank']}{'*' * row['tied_with_best']}" for row in rows],
     } | {heading_of(name): [_mean_and_deviation(name, row["values"][name]) for row in rows] for name in names}
     rank = (
-        f"Rank is by {METRIC_TITLES[names[0]]}. A star marks the best row, and each row that is not significantly "
-        "worse."
+        f"Rank is by {METRIC_TITLES[names[0]]}. A star marks the rows that may be the best: the first, and each row "
+        "that a test against the first does not show to be worse."
     )
     return _table_of(title, columns, [rank, *explained(names, result)])
 
@@ -100,7 +100,8 @@ def _details(result: dict[str, Any]) -> TextTable:
         columns[heading] = [format(mean(row["values"][key]), form) if key in row["values"] else "–" for row in rows]
     columns |= {heading_of(name): [_mean_and_deviation(name, row["values"][name]) for row in rows] for name in names}
     notes = [
-        "Subspaces: the number of trained parts of the model that each measure similarity in their own way.",
+        "Subspaces: into how many separately trained parts a method divides its description of an image. A part for "
+        "appearance, which is not trained, is not counted.",
         "The training time includes validation. It excludes the work that all methods share: reading the images, and "
         "passing them through the layers of the network that are not trained.",
         *explained(names, result),
@@ -129,6 +130,8 @@ def _differences(result: dict[str, Any], baseline: str, which: str) -> list[Text
         "percentage. The brackets hold 95% confidence intervals, widened for the number of cells in this table. "
         "“Within noise” means that the interval includes 0, and not that the two are equal."
     ]
+    if any(cell.detail.startswith("too few") for row in rows for cell in row):
+        notes.append("A cell has no interval if its result varied too much among so few trainings.")
     header = ["", *(METRIC_NAMES[name] for name in judged)]
     return [TextTable(f"Differences from {baseline}{which}", header, rows, notes)] if rows else []
 

@@ -13,7 +13,7 @@ from lookalike.report.tables import NO_GROUPS, SPLIT_NAMES, SYNTHETIC, metric_te
 _METHODS = {
     "auto": "lookalike's default method, which learns both to predict the labels and to find cases with the same label",
     "single": "metric learning with one embedding: images with the same label are pulled together, and others apart",
-    "classifier": "an ordinary classifier, whose last features are also used to search",
+    "classifier": "a network that is trained only to name the label, as in ordinary image classification",
     "dcml": "metric learning with a fixed number of subspaces, each trained on its own cluster of the images",
     "dsl": "metric learning that adds a subspace whenever validation stalls",
     "adsl": "metric learning that attends to part of the image, and adds a subspace whenever validation stalls",
@@ -33,6 +33,7 @@ _MEANINGS = {
 }
 _SET_NAMES = {"train": "training", "val": "validation"}
 _MOST_ROWS_IN_WORDS = 3
+_ADDED_VARIANCE = ". The variance between the {} is added to the bootstrap's, with Welch's degrees of freedom."
 
 
 def comparison_conclusion(result: dict[str, Any]) -> str:
@@ -109,7 +110,7 @@ def described_rows(result: dict[str, Any]) -> dict[str, str]:
         elif row["method"] not in (None, row["family"]):
             text = f"your own settings for the method “{row['method']}”. That is {text}"
         elif row["method"] == "auto":
-            text += ". In a comparison it trains one network by default, whereas a full run may join several"
+            text += ". Here it trains one network by default, whereas `lookalike run` may join several and score higher"
         descriptions[row["family"]] = text
     return descriptions
 
@@ -131,12 +132,12 @@ def comparison_methods(result: dict[str, Any]) -> str:
         folds = f", in each of {result['folds']} cross-validation folds" if result["folds"] else ""
         sentences = [
             *_data_sentences(result),
-            f"Each method started from a pretrained network, the backbone {result['backbone']}, and was "
-            f"trained for {result['steps']:,} steps. "
+            f"Each trained method started from the published network {result['backbone']}, and was trained "
+            f"for {result['steps']:,} steps, each on one small batch of {nouns.cases}. "
             + (f"That was done {seeds} times with different random seeds" if seeds > 1 else "That was done once")
             + f"{folds}. All models were scored on the same {cases}.",
             f"The interval of each difference comes from a paired bootstrap with 1,000 resamples of {unit}"
-            + (f", and from the variation between the {'folds' if folds else 'seeds'}." if folds or seeds > 1 else "."),
+            + (_ADDED_VARIANCE.format("folds" if folds else "seeds") if folds or seeds > 1 else "."),
         ]
     *of_training, of_intervals = sentences
     without = f"those of its own {nouns.group}" if result["has_groups"] else "its duplicates"
@@ -205,8 +206,8 @@ def comparison_remarks(result: dict[str, Any]) -> list[str]:
         )
     elif result["split"] == "test":
         remarks.append(
-            "A test score is optimistic if it was used to pick the best method. To choose among these methods, score "
-            "the validation set instead, with the option --on val."
+            "These test results can be reported as a comparison. But if you pick a method by them, its score is a "
+            "little optimistic. To avoid that, choose on the validation set, with the option --on val."
         )
     return remarks
 

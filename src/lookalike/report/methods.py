@@ -134,8 +134,8 @@ class Methods:
         metrics, nouns, kind, sentences = self._metrics, self._nouns, self._evaluation.dataset.kind, []
         if "accuracy" in metrics:
             sentences.append(
-                f"The probability of each {kind.wording.noun} came from logistic regression on the embedding and on "
-                f"the {self._first}backbone's features."
+                f"The probability of each {kind.wording.noun} came from a weighted sum of logistic regressions, which "
+                f"were fitted to the embedding and, separately, to the {self._first}backbone's features."
             )
         is_calibrated = self._has_validation and not self._evaluation.config.budget.refit
         if "differential_size" in metrics and (is_calibrated or metrics.get("is_recalibrated")):
@@ -198,9 +198,12 @@ class Methods:
         if metrics["intervals"]:
             unit = self._nouns.groups if metrics["has_groups"] else "sets of duplicates"
             sentences.append(
-                f"The 95% confidence intervals are Wilson score intervals{self._cite('wilson')}, widened to allow for "
-                f"correlation within {unit}."
+                f"The 95% confidence intervals of proportions and of mean scores are Wilson score intervals"
+                f"{self._cite('wilson')}, computed from a cluster-robust variance with {unit} as the clusters. "
+                "For balanced metrics, the intervals of the parts were combined by Newcombe's method."
             )
+        if "nmi" in metrics["intervals"]:
+            sentences.append(f"The intervals of NMI and F1 come from a bootstrap with 1,000 resamples of {unit}.")
         if "target" in metrics:
             sentences.append(
                 "For the errors and R², the intervals instead use cluster-robust standard errors and Student's t, on a "

@@ -117,7 +117,7 @@ def _training(config: Config, model: Description, history: list[Round], has_vali
         return [*sentences, f"Training took {counted(steps_of_best(history), 'step')}."]
     kept = "the one with the best score was kept"
     if config.budget.patience:
-        kept = "the last one whose score was not clearly below the best was kept"
+        kept = "the last one within about one standard error of the best was kept"
     return [*sentences, f"Checkpoints were scored by retrieval on the validation set, and {kept}: {_kept(history)}."]
 
 
@@ -136,7 +136,7 @@ def _added_learners(model: Description, histories: list[list[Round]], cite: Cite
                 f"Network {number} was like network {number - 1}, with another random seed."
                 if (own.architecture, own.backbone) == described
                 else f"Network {number} was {_backbone(own, cite)} with average pooling. It was trained with the same "
-                f"loss and optimiser{_frozen(own)}, on images of up to {size} pixels."
+                f"loss and optimiser{_frozen(own)}, on images that were resized again, to at most {size} pixels."
             )
             sentences[-1] += f" Its checkpoint was {_kept(history)}." if history else ""
             described = own.architecture, own.backbone
@@ -167,14 +167,15 @@ def _embedding(network: Network, nouns: Nouns) -> list[str]:
     if network.learners:
         weights = in_words(f"{weight:.0%}" for weight in model.learner_weights if weight)
         sentences.append(
-            f"The embedding held the networks' vectors side by side, with weights of {weights} that were chosen on "
-            "the validation set."
+            f"The trained part of the embedding held the networks' vectors side by side. Within that part, they had "
+            f"weights of {weights}, which were chosen on the validation set."
         )
     if model.appearance:
         sentences.append(
-            f"Of its numbers, {model.appearance.dim} described appearance, and made up {model.appearance.share:.0%} of "
-            f"the similarity. They were features of the {'first ' * bool(network.learners)}backbone that were "
-            "decorrelated and scaled to equal variance (whitened), without the use of labels."
+            f"A separate part of {model.appearance.dim} numbers described appearance, and made up "
+            f"{model.appearance.share:.0%} of the similarity. It held features of the "
+            f"{'first ' * bool(network.learners)}backbone that reflect colour and texture, which were decorrelated and "
+            "scaled to equal variance (whitened) without the use of labels."
         )
     return sentences
 

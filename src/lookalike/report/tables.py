@@ -22,8 +22,8 @@ TERMS = {
     "differential_coverage": "Differential: the list of classes that the model cannot rule out for an image. It is "
     "meant to include the true class for 90% of the images of each class. A shorter list is more useful.",
     "unfamiliar_share": "Unfamiliar: the share of images that get no prediction, because they are unlike the training "
-    "images. About 1% of ordinary images are flagged too. Such an image counts as wrong and as negative for every "
-    "class, and its differential holds every class.",
+    "images. The limit is set to flag about 1% even of images from the same source. A flagged image counts as wrong "
+    "and as negative for every class, and its differential holds every class.",
     "sensitivity": "Sensitivity: the share of a class's images that were predicted as that class.",
     "specificity": "Specificity: the share of all other images that were not predicted as that class.",
     "positive_predictive_value": "PPV (positive predictive value): how often the model is right when it predicts the "
@@ -46,23 +46,26 @@ TERMS = {
     "recall_at_2": "R@2, R@4 and R@10: like R@1, but it is enough that one of the nearest 2, 4 or 10 images is right.",
     "balanced_recall_at_1": "Balanced R@1: the mean of each class's R@1, so that a rare class counts as much as a "
     "common one.",
-    "map_at_r": "MAP@R (mean average precision): how completely the images of the query's class fill the top of the "
-    "ranking. It is 100% if they all come before any other image.",
-    "paper_map": "Papers' mAP: a variant of MAP@R that some publications on image retrieval report. It is given only "
-    "for comparison with them.",
-    "same_group_recall_at_1": "Own group first: how often the nearest image comes from the query's own {group} when "
-    "that is allowed, among the queries whose {group} has another image. It shows whether neighbours look alike.",
-    "nmi": "NMI (normalised mutual information): how well clusters of similar images, found without the labels, "
-    "agree with the classes. It is 100% if each cluster is exactly one class.",
-    "f1": "F1: another score of those clusters. It is high if two images share a cluster when they share a class, and "
-    "only then.",
-    "untrained": "Untrained backbone: the network as it was before it was trained on these data.",
+    "map_at_r": "MAP@R (mean average precision at R): if R images have the query's class, it scores the first R "
+    "results, and counts early ones more. It is 100% if all R are right.",
+    "paper_map": "Papers' mAP: MAP@R as the code of some publications on metric learning computes it. Quote it only to "
+    "compare with such work.",
+    "same_group_recall_at_1": "Own group first: a separate test, in which the query may find other images of its own "
+    "{group}. It is how often one of them then comes first. A high value shows that the search sees visual detail.",
+    "nmi": "NMI (normalised mutual information): the images are sorted by similarity into as many clusters as there "
+    "are classes (k-means), without their labels. NMI is near 0% if the clusters are unrelated to the classes, and "
+    "100% if each cluster is one class.",
+    "f1": "F1: a second score of those clusters, and not of the predictions. It is the F1 score of taking two images "
+    "in one cluster to have the same class.",
+    "untrained": "Untrained backbone: the published neural network that the training started from.",
     "commonest_class": "Always the commonest class: a trivial rule that ignores the query, and returns only images "
-    "with the commonest label.",
+    "with the commonest label. For NMI and F1, it puts all images into one cluster. A dash marks a metric that was "
+    "not computed for a column.",
     "model_on_same_gallery": "To save time, the untrained backbone searched only a sample of the training images. "
     "Compare it with the model's column for that same sample, but quote the column “Model” as the result.",
     "own_group_allowed": "The inflated column lets a query find its duplicates, and any images of its own {group}. "
-    "It is shown only because publications often report it, and should not be quoted as the model's result.",
+    "That usually raises the scores. It is shown only because publications often report it, and should not be "
+    "quoted as the model's result.",
 }
 
 METRIC_NAMES = {
@@ -256,7 +259,7 @@ def _system_titles(systems: dict[str, Any], metrics: dict[str, Any]) -> list[str
     titles = _SYSTEMS | {"own_group_allowed": f"Model, {allowed} allowed (inflated)"}
     return [
         titles[name]
-        + (f", in {scores['gallery']:,} of the {whole:,} {nouns.cases}" if scores.get("gallery") != whole else "")
+        + (f", searching {scores['gallery']:,} of {whole:,} {nouns.cases}" if scores.get("gallery") != whole else "")
         for name, scores in systems.items()
     ]
 

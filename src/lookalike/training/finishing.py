@@ -129,8 +129,8 @@ class Fallback:
             count, groups = len(summary.groups), len(np.unique(summary.groups))
             cases = nouns.count({"cases": count} | ({"groups": groups} if groups < count else {}), "validation")
             fitting.dataset.warn(
-                f"Training may not have helped. On {cases}, {scores}. That difference could be noise. The trained "
-                "model is kept."
+                f"Training may not have helped. On {cases}, {scores}. Any difference could be chance. This check "
+                "concerns only the search, and the trained model is kept because it is not clearly worse."
             )
         return trained
 

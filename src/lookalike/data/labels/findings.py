@@ -34,12 +34,12 @@ from lookalike.errors import LookalikeError, Message, counted, some_of
 
 _TERMS = {
     "unfamiliar_share": "Unfamiliar: the share of images that get no prediction, because they are unlike the training "
-    "images. About 1% of ordinary images are flagged too. Such an image counts as negative for every finding, and its "
-    "differential holds every finding.",
+    "images. The limit is set to flag about 1% even of images from the same source. A flagged image counts as negative "
+    "for every finding, and its differential holds every finding.",
     "balanced_accuracy": "Balanced accuracy: the mean of each finding's sensitivity and specificity. A model that "
     "never reports a finding scores 50%.",
     "auroc": "Macro AUROC: how often an image with a finding gets a higher probability for it than an image "
-    "without it, averaged over the findings. Guessing scores 50%. A finding that is unknown for an image is left out.",
+    "without it, averaged over the findings. Guessing scores 50%. Any finding that a label leaves open is left out.",
     "calibration_error": "Calibration error: how far a finding's probability lies, on average, from how often the "
     "finding is present.",
     "differential_coverage": "Differential: the list of findings that the model cannot rule out for an image. It is "
@@ -47,15 +47,17 @@ _TERMS = {
     "sensitivity": "Sensitivity: the share of the images with a finding for which its probability is above 50%. A "
     "rare finding seldom reaches 50%, so read the AUROC and the differential too.",
     "specificity": "Specificity: the share of the images without a finding for which its probability is at most 50%.",
-    "ndcg_at_10": "{usual} The relevance of two images is the share of their findings that both have.",
+    "ndcg_at_10": "{usual} The relevance of two images is the share of their findings that both have. Two images "
+    "without findings are fully relevant to each other.",
     "recall_at_1": "R@1 (recall): how often the nearest image shares a finding with the query. If the query has no "
     "finding, a neighbour with no finding is right.",
-    "balanced_recall_at_1": "Balanced R@1: the mean of each finding's R@1. An image counts for its rarest finding.",
-    "map_at_r": "MAP@R (mean average precision): how completely the images that share a finding with the query fill "
-    "the top of the ranking.",
+    "balanced_recall_at_1": "Balanced R@1: the mean of each finding's R@1. A query is listed under its rarest "
+    "finding, but a neighbour that shares any of its findings is right.",
+    "map_at_r": "{usual} Here an image is right if it shares a finding with the query.",
     "nmi": "{usual} Here the class of an image is its rarest finding.",
     "per_class": "In this table, a query with several findings counts only for the rarest of them. Its counts are "
-    "therefore smaller than those in the table of predictions.",
+    "therefore smaller than those in the table of predictions. A neighbour is right if it shares any of the query's "
+    "findings, which need not be the row's.",
 }
 
 
