@@ -13,10 +13,16 @@ from pydicom.sr.codedict import codes
 from volumes import as_nifti, body, write_series_for_segments
 
 from lookalike.io.mask_folders import Masks, names_of_a_scan
-from lookalike.io.masks import UnusableMask, read_regions, value_from_text
+from lookalike.io.masks import Regions, UnusableMask, read_regions, value_from_text
 from lookalike.io.placed_masks import PlacedMask, segmentations_by_series
 from lookalike.io.series import series_in
-from lookalike.io.structures import check_regions, parse_structures, structures_found, structures_listed_beside
+from lookalike.io.structures import (
+    check_regions,
+    masks_of,
+    parse_structures,
+    structures_found,
+    structures_listed_beside,
+)
 from lookalike.io.volume_files import read_volumes
 
 LABELS = np.zeros((6, 20, 32), np.uint8)
@@ -45,6 +51,24 @@ def test_values_and_colours_are_regions(pixels, keys, tmp_path):
     assert len(marked) == 2
     for label, key in enumerate(keys, 1):
         assert (marked[value_from_text(key)] == (label == PLANE)).all()
+
+
+def test_white_stands_for_a_structure_only_in_a_binary_mask():
+    first, second = PLANE == 1, PLANE == 2
+    for name, value in (("cup=128", 128), ("cup=1", 1)):
+        both = Regions(PLANE.shape, {value: first, 255: second})
+        assert (masks_of(both, parse_structures([name])) == first).all()
+    white = Regions(PLANE.shape, {255: second})
+    assert [masks_of(white, parse_structures([name])).any() for name in ("cup=128", "cup=1")] == [False, True]
+
+
+def test_a_mask_with_another_slice_spacing_is_refused(tmp_path):
+    labels = np.zeros((8, 8, 10), np.uint8)
+    labels[2:5, 2:5, 4:6] = 1
+    for name, spacing in (("volume", 2.5), ("mask", 1)):
+        nibabel.Nifti1Image(labels, np.diag([1, 1, spacing, 1])).to_filename(tmp_path / f"{name}.nii")
+    with pytest.raises(UnusableMask, match="does not lie on the voxels"):
+        PlacedMask(read_volumes(tmp_path / "volume.nii")[0][0]).add_file(tmp_path / "mask.nii", "")
 
 
 def test_a_soft_edge_and_differing_values_make_no_structures(tmp_path):

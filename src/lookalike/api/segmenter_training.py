@@ -128,6 +128,7 @@ def evaluate_masks(
         if not len(rows):
             raise LookalikeError(f"Apart from images that the run trained on, {data} has no images to score.")
         leaked = rows[leaked_cases(run, [dataset.cases[row] for row in rows], trained, dataset)]
+        leaked = np.union1d(leaked, _in_learned_groups(dataset, rows, learned))
         true_masks = GroundTruth(dataset, masks, segmenter.views, wanted, sequence=settings.sequence)
         metrics = Assessment(segmenter, dataset, true_masks, rows, OTHER, leaked).metrics
         return metrics | {"trained_images_left_out": left_out, "near_copies_left_out": near_copies}
@@ -137,23 +138,28 @@ def evaluate_masks(
     runtime, network = choose_runtime(device), load_network(run.model)
     dataset, images = open_run_data(run, network.views, cache, on)
     label_for_masks(dataset, model, settings)
-    true_masks, groups = (
-        GroundTruth(dataset, masks, segmenter.views, wanted, sequence=settings.sequence),
-        dataset.groups(),
-    )
+    true_masks = GroundTruth(dataset, masks, segmenter.views, wanted, sequence=settings.sequence)
     rows, leaked, split = dataset.rows(on), leaked_rows(dataset, on), str(on)
     if not len(rows) and not dataset.classes():
         note("This run has no test split, so the images whose masks were not learned from are scored.")
+        if seen := segmenter.description.record.masks_seen:
+            warn(f"{counted(seen, 'mask')} chose the thresholds and the checkpoint, so the metrics may be optimistic.")
         rows, split = np.arange(len(dataset)), OTHER
     if not len(rows := _without_learned(dataset, rows, learned)):
         raise LookalikeError(f"The segmenter learned from the masks of all {on} images. Score it on other images.")
-    is_tied = np.isin(groups[rows], groups[[case.digest in learned for case in dataset.cases]])
-    assessment = Assessment(segmenter, dataset, true_masks, rows, split, np.union1d(leaked, rows[is_tied]))
+    leaked = np.union1d(leaked, _in_learned_groups(dataset, rows, learned))
+    assessment = Assessment(segmenter, dataset, true_masks, rows, split, leaked)
     if on == "test" or not run.mask_metrics.exists() or read_json(run.mask_metrics, "mask metrics")["split"] != "test":
         with locked(run.path):
             source = map_source(network, segmenter, runtime)
             write_mask_report(run, assessment.metrics, *assessment.illustrations(source, images))
     return assessment.metrics
+
+
+def _in_learned_groups(dataset: Dataset, rows: np.ndarray, learned: set[str]) -> np.ndarray:
+    """Return the rows that share a group with a case whose mask was learned from."""
+    groups = dataset.groups()
+    return rows[np.isin(groups[rows], groups[[case.digest in learned for case in dataset.cases]])]
 
 
 def _without_learned(dataset: Dataset, rows: np.ndarray, learned: set[str]) -> np.ndarray:

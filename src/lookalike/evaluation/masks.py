@@ -13,6 +13,7 @@ from lookalike.cache.records import evenly_spaced
 from lookalike.console import progress_bar, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.leaks import leak_warning
+from lookalike.errors import LookalikeError
 from lookalike.io.masks import at_size
 from lookalike.io.reader import UnreadableImage
 from lookalike.io.structures import Structure, masks_of
@@ -203,6 +204,10 @@ class Assessment:
                 as_files=not description.cases.whole,
             )
             truths.tell_unusable(len(scores.rows), f"{self.metrics['unit']}s")
+            if truths.unassigned and not scores.has_object.any():
+                raise LookalikeError(
+                    "No true mask shows any of the segmenter's structures. Give their values with --structures."
+                )
             leaked = np.isin(scores.rows, leaked_rows)
             clean = scores.among(~leaked)
             self._rows = clean.rows if len(clean.rows) else scores.rows

@@ -147,7 +147,8 @@ class PlacedMask:
         )
         low, high = corners.min(axis=0), corners.max(axis=0) + 1
         kept = labels[tuple(slice(max(0, a), max(0, b)) for a, b in zip(low, high, strict=True))]
-        is_shifted = sorted(labels.shape) == sorted(shape) and kept.shape != labels.shape
+        is_aligned = not low.any() and tuple(high) == labels.shape
+        is_shifted = sorted(labels.shape) == sorted(shape) and not is_aligned
         if is_shifted or np.count_nonzero(kept) < np.count_nonzero(labels):
             raise _off_the_grid(file_name)
         return placed

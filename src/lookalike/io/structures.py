@@ -94,16 +94,23 @@ def masks_of(regions: Regions, structures: Sequence[Structure]) -> np.ndarray:
     """Return the mask of each structure as booleans (K, H, W). A structure that has no region is absent."""
     masks = np.zeros((len(structures) or 1, *regions.shape), bool)
     for key, region in regions.marked.items():
-        for index, structure in enumerate(structures):
-            if isinstance(key, str):
-                belongs = key.casefold() in (structure.name.casefold(), structure.file_name.casefold())
-            else:
-                belongs = key in structure.values or (len(structures) == 1 and (key == _WHITE or not structure.values))
-            if belongs:
-                masks[index] |= region
-        if not structures:
-            masks[0] |= region
+        masks[structures_shown_by(key, regions.marked, structures)] |= region
     return masks
+
+
+def structures_shown_by(key: str | int, keys: Collection[str | int], structures: Sequence[Structure]) -> list[int]:
+    """Return the indices of the structures that a region shows. `keys` has all regions of its mask.
+
+    A binary mask may store a single structure's 1 as white. Beside other values, white is a structure of its own.
+    """
+    if not structures:
+        return [0]
+    if isinstance(key, str):
+        return [n for n, s in enumerate(structures) if key.casefold() in (s.name.casefold(), s.file_name.casefold())]
+    values = structures[0].values
+    if len(structures) == 1 and (not values or (values == (1,) and list(keys) == [_WHITE])):
+        return [0]
+    return [index for index, structure in enumerate(structures) if key in structure.values]
 
 
 def label_values(structures: Sequence[Structure]) -> list[int] | None:

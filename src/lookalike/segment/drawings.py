@@ -128,10 +128,8 @@ def _check_contents(masks: TrueMasks, truths: GroundTruth, labels: np.ndarray, b
     present = np.array([truth.any(axis=(1, 2)) for truth in masks.truths])
     if not present.any():
         raise LookalikeError(
-            f"No drawn mask outside the test split shows an object at the U-Net's image size. Check {_FLAG} and "
-            "--structures, or raise --image-size if the objects are tiny."
-            + " To train without the masks that were accepted on the page, pass --no-accepted."
-            * bool(truths.accepted)
+            f"No drawn mask outside the test split shows an object. Check {_FLAG} and --structures."
+            + " To train without the masks that were accepted on the page, pass --no-accepted." * bool(truths.accepted)
         )
     if absent := [
         s.name

@@ -18,11 +18,11 @@ from lookalike.data.dataset import Case, Dataset
 from lookalike.data.views import Views, read_pictures
 from lookalike.errors import LookalikeError, some_of
 from lookalike.io.mask_folders import NO_MASK, MaskFile, Masks, names_of_a_scan
-from lookalike.io.masks import Regions, UnusableMask, at_size
+from lookalike.io.masks import Regions, UnusableMask, at_size, value_as_text
 from lookalike.io.pictures import Picture
 from lookalike.io.placed_masks import PlacedMask, segmentations_by_series
 from lookalike.io.reader import UnreadableImage
-from lookalike.io.structures import Structure, check_regions, masks_of, structures_found
+from lookalike.io.structures import Structure, check_regions, masks_of, structures_found, structures_shown_by
 from lookalike.io.volume_files import is_volume_file
 from lookalike.metrics.overlap import dice_of, overlap_by_threshold
 from lookalike.segment.accepted import AcceptedMask
@@ -31,6 +31,7 @@ from lookalike.segment.slices import Slices, cached_slices
 BATCH = 16
 # A training keeps about this many slices of all volumes together, but never fewer of one volume than the second number.
 _MOST_SLICES, _FEWEST_SLICES_OF_A_CASE = 20_000, 24
+_MOST_MASKS = 60_000
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class GroundTruth:
         """
         self.dataset, self.views, self.structures, self.sequence = dataset, views, structures, sequence
         self.unusable: dict[str, str] = {}
+        self.unassigned: set[str] = set()
+        """The names and values that the masks read so far mark, and that belong to no structure."""
         self.accepted, self._rows = accepted or {}, {case.path: row for row, case in enumerate(dataset.cases)}
         cases = list(dataset.cases if among is None else among)
         self._cases_in = Counter(case.path.parent for case in cases)
@@ -81,7 +84,7 @@ class GroundTruth:
     def again(self, views: Views | None = None) -> "GroundTruth":
         """Return a copy that knows of no unusable mask yet, and that reduces images for `views` if those are given."""
         fresh = copy.copy(self)
-        fresh.views, fresh.unusable = views or self.views, {}
+        fresh.views, fresh.unusable, fresh.unassigned = views or self.views, {}, set()
         return fresh
 
     def listed(self, rows: np.ndarray) -> list[int]:
@@ -134,6 +137,11 @@ class GroundTruth:
             raise LookalikeError(
                 f"{self.masks.folder} holds no usable mask of the {what}: {listing}. Check {self.masks.flag}. A mask "
                 "must have the size of its image and the same file name, to which _mask or _segmentation may be added."
+            )
+        if self.unassigned:
+            warn(
+                f"The masks also mark {some_of(sorted(self.unassigned))}, which is none of the structures and counts "
+                "as background. If that is not meant, check --structures."
             )
         if faults:
             warn(f"{len(faults):,} {what} have no usable mask, and are left out: {listing}.")
@@ -246,7 +254,9 @@ class GroundTruth:
 
     def _check(self, keys: Iterable[str | int]) -> None:
         if self.structures is not None:
-            check_regions(list(keys), self.structures)
+            check_regions(keys := list(keys), self.structures)
+            others = (key for key in keys if not structures_shown_by(key, keys, self.structures))
+            self.unassigned |= {key if isinstance(key, str) else value_as_text(key) for key in others}
 
 
 @dataclass(frozen=True)
@@ -338,11 +348,17 @@ def read_masks(truths: GroundTruth, rows: Sequence[int], images: ImageCache, siz
                 check_regions(keys[row], truths.structures)
             except UnusableMask as error:
                 truths.refuse(row, error)
-    entries = [
-        (row, number, masks_of(regions, truths.structures), weight)
-        for row in truths.usable(kept)
-        for number, regions, weight in kept.pop(row)
-    ]
+    # Every kept slice gets a mask for every structure, so fewer slices are kept if there are many structures.
+    most, entries = (
+        max(_FEWEST_SLICES_OF_A_CASE // 4, _MOST_MASKS // max(1, len(rows)) // (len(truths.structures) or 1)),
+        [],
+    )
+    for row in truths.usable(kept):
+        slices = kept.pop(row)
+        shown = {place for place, (_, regions, _) in enumerate(slices) if regions.union().any()}
+        for place, factor in _spread([*range(len(slices))], shown.__contains__, most):
+            number, regions, weight = slices[place]
+            entries.append((row, number, masks_of(regions, truths.structures), factor * weight))
     return TrueMasks(*map(list, zip(*entries, strict=True)))
 
 
@@ -356,4 +372,6 @@ def sample_of_masks(
 
 
 def _resized(regions: Regions, size: Sequence[int]) -> Regions:
-    return Regions(tuple(size), {key: at_size(mask, size) > 0.5 for key, mask in regions.marked.items()})
+    """Resize the regions. One that is too small for this size keeps a pixel, so that it is not taken to be absent."""
+    covers = {key: at_size(mask, size) for key, mask in regions.marked.items()}
+    return Regions(tuple(size), {key: (c > 0.5) | ((c == c.max()) & (c > 0)) for key, c in covers.items()})
