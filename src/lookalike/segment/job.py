@@ -280,7 +280,8 @@ def train_unet(
     segmenter = trainer.from_proxies(
         proxies, deadline, Checkpoints(run.segmenter_checkpoint, started, checkpoint), state
     )
-    segmenter = trainer.with_least_peak(segmenter, np.setdiff1d(setup.dataset.rows("val"), trainer.drawn.cases))
+    if trainer.drawn:
+        segmenter = trainer.with_least_peak(segmenter, np.setdiff1d(setup.dataset.rows("val"), trainer.drawn.cases))
     segmenter.map_weights = {key: checkpoint[key] for key in (EVIDENCE, PROBE) if checkpoint.get(key) is not None}
     return Trained(segmenter, setup)
 

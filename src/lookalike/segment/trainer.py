@@ -231,7 +231,7 @@ class SegmenterTrainer:
             with self.runtime.autocast():
                 logits = model(pixels)
             loss = binary_cross_entropy_with_logits(logits, targets)  # Equation 5 of the ADSL paper.
-            if self.drawn or self.images.has_cases or (settings.background_class and settings.recipe != "paper"):
+            if self.drawn or self.images.has_cases:
                 loss = loss + _dice_loss(logits, targets) + _WEIGHT_OF_PRESENCE * _presence_loss(logits, targets)
             return loss
 
