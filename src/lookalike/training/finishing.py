@@ -257,7 +257,7 @@ def finish(
 
 
 def _warn_if_no_split_remains(fitting: Fitting, history: list[Round]) -> None:
-    if not history or sum(past.split - past.undone for past in history):
+    if not history or sum(past.split for past in history) > sum(past.undone for past in history):
         return
     schedule, metrics = fitting.plan.config.schedule, [past.metrics for past in history]
     is_single = len(history[0].sizes) == 1
