@@ -135,16 +135,23 @@ def test_writing_needs_the_flag_and_the_own_origin(client, clinic, pictures, tmp
     assert client_of(run).get("/api/cases?where=label=odd").json()["total"] == 1
     assert editing.delete(f"/api/labels/{number}").is_success
     assert editing.get("/api/cases?where=label=odd").json()["total"] == 0
+    assert editing.put(f"/api/labels/{number}", headers={"origin": "null"}).status_code == 403
+    assert editing.post("/api/labels", json=edit | {"label": "later"}).is_success
+    assert "A later edit" in editing.put(f"/api/labels/{number}").text
+    refused = editing.post("/api/labels", json=edit | {"if_labelled": "refuse"})
+    assert refused.status_code == 409 and refused.json()["labels"] == {"later": 1}
     command("serve", pictures[0].parent, "--edit").refused("lookalike run DATA -o RUN")
 
 
-def test_hidden_names_hold_for_browsing_slides_and_labels(scans):
-    hiding = client_of(scans, hide_names=True, edit=True)
+def test_hidden_names_hold_for_browsing_slides_and_labels(scans, tmp_path):
+    hiding = client_of(shutil.copytree(scans, tmp_path / "run"), hide_names=True, edit=True)
     cases = hiding.get("/api/cases?limit=200").json()["shelves"][0]["cases"]
     tile = next(one["id"] for one in cases if one["tile"])
     for ids in ([one["id"] for one in cases], hiding.get("/api/layout").json()["ids"]):
         assert ids == sorted(ids), "The order of the stored ids would tell which file is which."
     routes = ["cases?limit=200", "layout", "labels/next", *(f"cases/{tile}/{end}" for end in ("search", "display"))]
+    number = hiding.post("/api/labels", json={"ids": [tile], "label": "odd"}).json()["number"]
+    routes += ["labels/edits", f"labels/edits/{number}", "cases?edited=true"]
     answers = [hiding.get(f"/api/{route}") for route in routes]
     answers.append(hiding.get(f"/api/cases/{tile}/search", headers={"accept": "text/csv"}))
     assert all(answer.is_success for answer in answers)

@@ -50,6 +50,11 @@ def test_the_page_takes_a_video_and_names_seconds(finished_run, tmp_path, serve,
     results(page, 8)
     page.locator("#neighbours .open").first.click()
     expect(page.locator("#side-a .place")).to_contain_text("Frame at ")
+    evidence = lookalike.load(tmp_path / "run").evidence(tmp_path / "data/b.mp4", classes="plain")
+    mapped = page.request.post(
+        page.url.partition("#")[0] + "api/evidence?name=plain", data=(tmp_path / "data/b.mp4").read_bytes()
+    ).json()
+    assert mapped["image"] == evidence.image["number"] and np.allclose(mapped["map"], evidence.maps[0], atol=1e-4)
 
     page = visit(page.url.partition("#")[0])
     page.get_by_label("Enlarge a.mp4, frame at 1 s").click()

@@ -207,7 +207,7 @@ def _shares_of_images(encoder: Encoder, predictor: Answering, case: Encoded, wan
     shares = np.full(len(parts.images), -np.inf)
     if wanted is None:
         wanted = int(predictor.answer(case, ANY_LEVEL).probabilities[0].argmax())
-    if model.cases.whole or not model.label_kind.predicts_classes:
+    if model.cases.whole or parts.alone is None or not model.label_kind.predicts_classes:
         return np.where(parts.vectors.any(axis=1), parts.vectors @ _directions(encoder, predictor)[:, wanted], shares)
     numbers, images = parts.as_single_images()
     answer = predictor.answer(images, ANY_LEVEL)
