@@ -4,8 +4,8 @@ The features are those of `plain_script.py`, at `--size` pixels. The ridge regre
 split, and its penalty is chosen on the run's validation split. All three are scored on the run's test split, and the
 interval of the difference is from a paired bootstrap of the groups.
 
-lookalike run chest/Data_Entry_2017_v2020.csv --target 'Patient Age' --group 'Patient ID' -o runs/age
-python benchmarks/ridge_baseline.py runs/age
+lookalike run chest/Data_Entry_2017_v2020.csv --target 'Patient Age' --group 'Patient ID' --steps 150 -o age
+python benchmarks/ridge_baseline.py age --bfloat16
 """
 
 import argparse

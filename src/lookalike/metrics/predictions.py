@@ -266,7 +266,7 @@ class Answers:
         by_class = {}
         for label in range(len(priors)):
             if "sensitivity" in (of_class := rates(equal.said(label), *self.sides(label), self.groups)):
-                kept = {name: of_class[name] for name in ("sensitivity", "specificity") if name in of_class}
+                kept = {name: rate for name, rate in of_class.items() if name not in ("ppv", "npv")}
                 by_class[self.names[label]] = as_metrics(kept)
         imbalance = float(np.max(self.kind.probabilities(np.zeros((1, len(priors)))) / priors.clip(1e-9)))
         return as_metrics(overall) | {"answers_per_class": by_class, "imbalance": imbalance}
