@@ -3,6 +3,7 @@
 import gzip
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import dcm2niix
@@ -21,7 +22,7 @@ from lookalike.data.joining import as_case_input
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError
-from lookalike.io.dicom.units import uptake_factor
+from lookalike.io.dicom.units import unit_of, uptake_factor
 from lookalike.io.reader import HeldImage, whole_image
 from lookalike.storage.migrations import upgraded
 
@@ -238,6 +239,61 @@ def test_the_registered_sequences_of_a_dicom_study_are_one_case(tmp_path):
     assert [volume.sequence for _, volume in study.volumes] == ["t1", "t2", "flair"]
 
 
+@pytest.mark.parametrize(
+    ("series", "expected"),
+    [
+        ([("a", "t1", 1), ("b", "t1", 2), ("c", "t2", 3)], [18]),
+        ([("a", "t1", 1), ("a", "t1", 2), ("a", "t2", 3)], [18]),
+        ([("a", "t1", 1), ("a", "t2", 2), ("b", "t1", 3), ("b", "t2", 4)], [12, 12]),
+        ([("a", "t1", 1), ("b", "t2", 2), ("c", "t1", 1), ("d", "t2", 2)], [6, 6, 6, 6]),
+        ([("a", "t1", 1), ("b", "t1", 2)], [6, 6]),
+    ],
+)
+def test_a_repeated_sequence_joins_its_study_but_no_other_patient(tmp_path, series, expected):
+    for place, (label, (folder, name, number)) in enumerate(product("xy", series)):
+        tags = {"Modality": "MR", "StudyInstanceUID": "1.1", "SeriesDescription": name, "SeriesNumber": number}
+        write_series(tmp_path / label / folder, body(place), range(6 * place, 6 * place + 6), uid=f"1.{place}", **tags)
+    assert counts(dataset_of(tmp_path)) == 2 * expected
+
+
+@pytest.mark.parametrize(("spacing", "expected"), [(1.0001, [1]), (1.5, [1, 1.5])])
+def test_slices_with_another_pixel_size_are_another_volume(tmp_path, spacing, expected):
+    write_series(tmp_path, body()[:3], "abc", PixelSpacing=[1, 1])
+    write_series(tmp_path, body()[3:], "def", [9, 12, 15], PixelSpacing=[spacing, spacing])
+    files = sorted(tmp_path.iterdir())
+    for kind, sizes in ((CaseKind(whole=True), expected), (OLD_MODEL, [1])):
+        volumes = open_case(as_case_input(files, kind)).volumes
+        assert sorted(volume.spacing[0] for _, volume in volumes) == pytest.approx(sizes, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("stated", "intercept", "origin", "unit"),
+    [
+        ("Hounsfield Unit", -10, "DERIVED", "HU"),
+        ("HU_MOD", -10, "DERIVED", "HU"),
+        ("US", -1024, "DERIVED", "HU"),
+        ("normalized", -10, "ORIGINAL", "HU"),
+        ("normalized", -10, "DERIVED", "unknown"),
+        ("HU", 0, "ORIGINAL", "unknown"),
+        ("Z_EFF", -1024, "ORIGINAL", "arbitrary"),
+        ("mg/ml", -1024, "DERIVED", "arbitrary"),
+    ],
+)
+def test_ct_is_in_hounsfield_units_unless_it_names_another_quantity(stated, intercept, origin, unit):
+    tags = {"Modality": "CT", "RescaleType": stated, "RescaleIntercept": intercept, "ImageType": [origin, "PRIMARY"]}
+    (file := pydicom.Dataset()).update(tags)
+    assert unit_of(file, 0) == unit
+
+
+@pytest.mark.parametrize(("name", "units"), [("sub-1_pet.nii.gz", "BQML"), ("SUV.nii", "GML")])
+def test_a_volume_that_is_named_as_pet_looks_as_its_dicom_does(tmp_path, name, units):
+    values = np.abs(body()) // 20
+    write_series(tmp_path / "dicom", values, Modality="PT", Units=units)
+    file, other = (saved(as_nifti(values), tmp_path / name) for name in (name, "puppet.nii"))
+    np.testing.assert_array_equal(read_case(file), read_case(tmp_path / "dicom"))
+    np.testing.assert_array_equal(seen_by(OLD_MODEL, file), read_case(other))
+
+
 def without_positions(folder):
     for place, name in enumerate("cadb"):
         tags = {"Modality": "CT", "SeriesInstanceUID": "1.2", "SliceLocation": place, "InstanceNumber": ord(name)}
@@ -323,7 +379,11 @@ def mask():
         (["s-00-t1c", "s-00-t2f", "s-01-t1c", "s-01-t2f"], ["s-00-seg", "s-01-seg"], [12, 12]),
         (["imagesTr/a_1", "imagesTs/a_2"], ["labelsTr/a_1"], [6, 6]),
         (["imagesTr/a_1_0000", "imagesTr/a_1_0001"], ["labelsTr/a_1"], [12]),
+        (["imagesTr/a_0000", "imagesTr/a_0001", "imagesTr/b_0000", "imagesTr/b_0001"], [], [12, 12]),
         (["case_0000", "case_0001"], [], [6, 6]),
+        (["imagesTr/ct_0000", "imagesTr/ct_0001"], [], [6, 6]),
+        (["imagesTr/site1_0001", "imagesTr/site1_0002"], [], [6, 6]),
+        (["imagesTr/site1_0000", "imagesTr/site1_0009", "imagesTr/site1_0010"], [], [6, 6, 6]),
         (["t1", "t2", "t3"], [], [6, 6, 6]),
         (["volume-0", "volume-1"], ["segmentation-0", "segmentation-1"], [6, 6]),
         (["tumour/a", "tumour/b", "labelled/c"], ["tumour/a_tumour"], [6, 6, 6]),

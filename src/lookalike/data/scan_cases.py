@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,6 +24,15 @@ if TYPE_CHECKING:
 _FILES_TO_SAMPLE = 15
 # nnU-Net numbers the sequences of a study in these folders. Anywhere else, such a number counts the studies.
 _FOLDERS_OF_NUMBERED_SEQUENCES = ("imagesTr", "imagesTs")
+
+
+class _Series(NamedTuple):
+    """The entries of a DICOM series, with the tags that tell it from the other series of its study."""
+
+    entries: list[Case]
+    sequence: str = ""
+    number: tuple[float, ...] = ()
+    uid: str = ""
 
 
 def find_series(dataset: Dataset, slides: set[Path], rules: ScanRules) -> list[list[Case]] | None:
@@ -79,10 +87,11 @@ def find_studies(dataset: Dataset) -> list[list[Case]] | None:
     names = {case.path: study_and_sequence(case.path.name) for case in dataset.cases}
     # Beside a file called t3, the names t1 and t2 are no sequences.
     irregular = {path.parent for path, name in names.items() if name is None and is_volume_file(path)}
+    numbered = _folders_of_numbered_sequences(names) - irregular
     studies: dict[object, list[Case]] = defaultdict(list)
     for case in dataset.cases:
         name, folder = names[case.path], case.path.parent
-        if name and name[1].isdecimal() and folder.name not in _FOLDERS_OF_NUMBERED_SEQUENCES:
+        if name and name[1].isdecimal() and folder not in numbered:
             name = None
         is_sequence = name and (name[0] or folder not in irregular)
         studies[(folder, name[0]) if name and is_sequence else case.path].append(case)
@@ -92,26 +101,60 @@ def find_studies(dataset: Dataset) -> list[list[Case]] | None:
     return list(studies.values())
 
 
+def _folders_of_numbered_sequences(names: dict[Path, tuple[str, str] | None]) -> set[Path]:
+    """Return the folders whose files are named as nnU-Net asks: by a study's own id, and a number from 0000."""
+    numbers: dict[Path, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for path, name in names.items():
+        if name and name[1].isdecimal() and path.parent.name in _FOLDERS_OF_NUMBERED_SEQUENCES:
+            numbers[path.parent][name[0]].add(int(name[1]))
+    return {
+        folder
+        for folder, studies in numbers.items()
+        if all(0 in of_study for of_study in studies.values())
+        and (len(studies) > 1 or any(map(str.isdecimal, next(iter(studies)))))
+    }
+
+
 def join_registered_series(series: list[list[Case]], rules: ScanRules) -> list[list[Case]]:
     """Join the DICOM series that are different MR sequences of one study on one grid, such as T1, T2 and FLAIR."""
-    studies: dict[object, list[tuple[str, list[Case]]]] = defaultdict(list)
+    on_one_grid: dict[object, list[_Series]] = defaultdict(list)
     for place, entries in enumerate(series):
         first = _tomographic_slice(entries[0].path, rules) if entries[1:] else None
         if not (first and first.sequence and first.study and first.position and first.directions):
-            studies[place].append(("", entries))
+            on_one_grid[place].append(_Series(entries))
             continue
         geometry = np.round([*first.position, *(10 * np.array([*first.directions, *first.spacing]))], 1)
         grid = first.kind.size, len(entries), *geometry.tolist()
         # Some anonymisers give all patients the same ids, so the series must also lie in one folder or in siblings.
         owner = first.kind.patient, first.study, entries[0].path.parent.parent, entries[0].label, entries[0].split
-        studies[owner, grid].append((first.sequence, entries))
-    cases = []
-    for study in studies.values():
-        names, sets = zip(*study, strict=True)
-        cases += [list(chain(*sets))] if len(set(names)) == len(names) else sets
+        on_one_grid[owner, grid].append(_Series(entries, first.sequence, first.kind.series_number, first.kind.series))
+    cases = [
+        [entry for one in study for entry in one.entries]
+        for alike in on_one_grid.values()
+        for study in _studies_among(alike)
+    ]
     if len(cases) < len(series):
         note("Sequences of one study that lie on the same grid form one case. To keep them apart, pass --case series.")
     return cases
+
+
+def _studies_among(series: list[_Series]) -> list[list[_Series]]:
+    """Divide series that have the same ids and the same grid into studies.
+
+    A sequence's name repeats if it was taken twice, or if an anonymiser gave several patients the same ids. Those
+    patients have folders of their own, or series that share their numbers.
+    """
+    names = {one.sequence for one in series}
+    if len(names) == len(series):
+        return [series]
+    by_folder = defaultdict(list)
+    for one in series:
+        by_folder[one.entries[0].path.parent].append(one)
+    if len(by_folder) > 1 and any(len({one.sequence for one in own}) > 1 for own in by_folder.values()):
+        return [study for own in by_folder.values() for study in _studies_among(own)]
+    numbered = {(one.sequence, one.number) for one in series}
+    distinct = {(one.sequence, one.number, one.uid, one.entries[0].path.parent) for one in series}
+    return [series] if len(names) > 1 and len(numbered) == len(distinct) else [[one] for one in series]
 
 
 def split_into_series(dataset: Dataset, slides: set[Path], rules: ScanRules) -> list[list[Case]]:

@@ -26,7 +26,7 @@ from lookalike.io.faults import (
     using_temporary_folder,
     write_at,
 )
-from lookalike.io.grey_scales import ScanRules
+from lookalike.io.grey_scales import ScanRules, Unit
 from lookalike.io.raster import Refused, Unsupported
 from lookalike.io.reader import VOLUME_SUFFIXES, AnyImage, Source, reading
 from lookalike.io.volumes import LPS_TO_RAS, Volume
@@ -34,6 +34,8 @@ from lookalike.io.volumes import LPS_TO_RAS, Volume
 SEQUENCE_WORD = r"t1(?:ce?|gd|n|w|pre|post)?|t2(?:w|f|starw?)?|flair|pdw?|dwi|adc|hbv|swi"
 """A pattern for the usual names of MR sequences, in lower case."""
 _SEQUENCE_IN_A_NAME = re.compile(rf"(?:(?P<study>.*?)[_\-. ])??(?P<sequence>{SEQUENCE_WORD}|000\d)", re.IGNORECASE)
+# These formats have no field for the modality. BIDS states it as the last word of the name, and so does autoPET.
+_UNIT_OF_LAST_WORD: dict[str, Unit] = {"pet": "activity", "suv": "SUV"}
 _NO_ORIENTATION = "it states no orientation, so left and right may be swapped"
 _NIFTI, _NRRD, _METAIMAGE = ".nii", ".nrrd", ".mha"
 _FORMAT_OF_SUFFIX = {".gz": _NIFTI, ".nhdr": _NRRD, ".mhd": _METAIMAGE}
@@ -54,9 +56,17 @@ def is_volume_file(image: AnyImage) -> bool:
 
 def study_and_sequence(name: str) -> tuple[str, str] | None:
     """Split a file name such as `case7_flair.nii.gz` into its study and its sequence, if it names a sequence."""
-    suffix = next((suffix for suffix in VOLUME_SUFFIXES if name.lower().endswith(suffix)), None)
-    match = _SEQUENCE_IN_A_NAME.fullmatch(name[: -len(suffix)]) if suffix else None
+    match = _SEQUENCE_IN_A_NAME.fullmatch(_stem(name))
     return (match["study"] or "", match["sequence"].lower()) if match else None
+
+
+def _stem(name: str) -> str:
+    """Return the name of a volume's file without its suffix, or "" for the name of any other file."""
+    return next((name[: -len(suffix)] for suffix in VOLUME_SUFFIXES if name.lower().endswith(suffix)), "")
+
+
+def _unit_in_name(name: str) -> Unit:
+    return _UNIT_OF_LAST_WORD.get(re.split(r"[_\-. ]", _stem(name).lower())[-1], "unknown")
 
 
 def read_volumes(image: AnyImage, rules: ScanRules = "series") -> tuple[list[Volume], list[str]]:
@@ -64,6 +74,7 @@ def read_volumes(image: AnyImage, rules: ScanRules = "series") -> tuple[list[Vol
     path, source = (image, image) if isinstance(image, Path) else (Path(image.name), image.content)
     assert isinstance(source, Source)
     sequence = (study_and_sequence(path.name) or ("", ""))[1]
+    unit: Unit = "unknown" if rules == "0.2" else _unit_in_name(path.name)
     with reading(path):
         file = _NiftiFile(path, source) if _format_of(source) == _NIFTI else _ItkFile(path, source)
         places, volumes = list(np.ndindex(file.shape[3:])), []
@@ -74,7 +85,7 @@ def read_volumes(image: AnyImage, rules: ScanRules = "series") -> tuple[list[Vol
                 (file.shape[0], file.shape[1], file.shape[2]),
                 partial(file.frame, place),
                 file.affine,
-                unit="grey level" if file.is_colour else "unknown",
+                unit="grey level" if file.is_colour else unit,
                 is_colour=file.is_colour,
                 sequence=sequence if are_time_points or not places[1:] else f"{sequence} channel {number}".strip(),
                 rules=rules,

@@ -1,9 +1,10 @@
-"""Sorting DICOM slices into stacks, each of one orientation, contrast and time point.
+"""Sorting DICOM slices into stacks, each of one orientation, pixel size, contrast and time point.
 
 This is done here, and not by dcm2niix or SimpleITK, because a series must be read one slice at a time, and each slice
 must stay linked to its file.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
@@ -25,6 +26,8 @@ FEWEST_SLICES = 3
 """Fewer slices than this are single pictures, and not a volume."""
 _INSTANCE_NUMBER = 3  # Its place in `Slice.order`.
 _SAME_DIRECTION, _MOST_MILLIMETRES_OFF_THE_LINE = 0.01, 1
+# Pixel sizes that differ by less than this share are one size, rounded in two ways.
+_SAME_SPACING = 0.01
 _RETAKEN, _REFERENCE = f"{NOT_AN_IMAGE}a slice that was taken again", f"{NOT_AN_IMAGE}a reference picture of a series"
 
 
@@ -38,7 +41,7 @@ def stacks_of(slices: Iterable[Slice], skipped: dict[str, str], rules: ScanRules
     for kind in sorted(by_kind):
         alike = sorted(by_kind[kind], key=lambda slice_: slice_.order)
         stacks += [[slice_] for slice_ in alike if slice_.is_mosaic]
-        for parallel in _by_direction([slice_ for slice_ in alike if not slice_.is_mosaic]):
+        for parallel in _by_plane([slice_ for slice_ in alike if not slice_.is_mosaic], rules):
             for same_contrast in _by_contrast(parallel):
                 stacks += _by_time(same_contrast if rules == "0.2" else _without_retakes(same_contrast, skipped))
     if rules == "0.2":
@@ -81,14 +84,22 @@ def _places(slices: Stack) -> list[list[int]]:
     return [sorted(same.tolist()) for same in np.split(order, np.flatnonzero(np.diff(depths[order]) > SAME_PLACE) + 1)]
 
 
-def _by_direction(slices: Stack) -> list[Stack]:
-    """Split slices into groups whose planes have the same orientation."""
+def _are_parallel(first: Slice, second: Slice) -> bool:
+    return np.allclose(first.directions or 0, second.directions or 0, atol=_SAME_DIRECTION)
+
+
+def _have_same_spacing(first: Slice, second: Slice) -> bool:
+    return all(math.isclose(*pair, rel_tol=_SAME_SPACING) for pair in zip(first.spacing, second.spacing, strict=True))
+
+
+def _by_plane(slices: Stack, rules: ScanRules) -> list[Stack]:
+    """Split slices into groups that have the same orientation and the same size of pixels."""
     groups: list[Stack] = []
     for slice_ in sorted(slices, key=lambda slice_: (slice_.directions or (), slice_.order)):
         alike = (
             group
             for group in groups
-            if np.allclose(group[0].directions or 0, slice_.directions or 0, atol=_SAME_DIRECTION)
+            if _are_parallel(group[0], slice_) and (rules == "0.2" or _have_same_spacing(group[0], slice_))
         )
         if (group := next(alike, None)) is None:
             groups.append([slice_])
@@ -175,7 +186,8 @@ def _key_across_series(slice_: Slice) -> Hashable:
 
 def _along_a_line(slices: Stack) -> list[Stack]:
     """Stack slices to each of which an anonymiser gave another series id, if they are parallel and lie along a line."""
-    if not slices[0].position or np.ptp([slice_.directions or () for slice_ in slices], axis=0).max() > _SAME_DIRECTION:
+    first = slices[0]
+    if not (first.position and all(_are_parallel(first, one) and _have_same_spacing(first, one) for one in slices)):
         return []
     positions = np.array([slice_.position for slice_ in slices])
     centred = positions - positions.mean(axis=0)

@@ -10,6 +10,10 @@ from lookalike.io.grey_scales import Unit
 _SECONDS_IN_A_DAY = 86_400
 # Outside these ranges, a weight or a dose was entered in another unit or blanked by an anonymiser.
 _KILOGRAMS, _BECQUERELS = (1, 400), (1e5, 1e11)
+# RescaleType is free text. The other quantities are those of PS3.3 C.11.1.1.2, and concentrations such as "mg/ml".
+_HOUNSFIELD = re.compile(r"\bH\.?U(\b|_)|HOUN")
+_OTHER_QUANTITY = re.compile(r"\b(OD|EDW?|PCT|Z_?EFF|MGML)\b|[/%]")
+_AIR = -1000
 
 
 def unit_of(tags: Dataset, index: int) -> Unit:
@@ -20,12 +24,15 @@ def unit_of(tags: Dataset, index: int) -> Unit:
     if modality != "CT":
         return "arbitrary" if modality in ("MR", "NM", "US") else "unknown"
     rescale = tags_of_frame(tags, index, "PixelValueTransformation")
-    # A CT file states its unit only if that is not HU (PS3.3 C.8.2.1), and US means unspecified. An export to 8 bits,
-    # or to unsigned values without an offset, cannot hold negative values and so may have lost its calibration.
-    is_offset = bool(first_number(rescale, "RescaleIntercept"))
-    can_be_negative = is_offset or (tags.get("PixelRepresentation") and tags.get("BitsAllocated") != 8)
-    stated = rescale.get("RescaleType") or "HU"
-    return "HU" if can_be_negative and stated == "HU" else "unknown" if stated in ("HU", "US") else "arbitrary"
+    stated, intercept = str(rescale.get("RescaleType") or "HU").upper(), first_number(rescale, "RescaleIntercept") or 0
+    if not (is_hounsfield := bool(_HOUNSFIELD.search(stated))) and _OTHER_QUANTITY.search(stated):
+        return "arbitrary"
+    # Whatever else it states, an original CT image is in HU (PS3.3 C.8.2.1), and so is one whose values start at air.
+    is_hounsfield |= "ORIGINAL" in (tags.get("ImageType") or ()) or intercept <= _AIR
+    # An export to 8 bits, or to unsigned values without an offset, cannot hold negative values and so may have lost
+    # its calibration.
+    can_be_negative = intercept or (tags.get("PixelRepresentation") and tags.get("BitsAllocated") != 8)
+    return "HU" if is_hounsfield and can_be_negative else "unknown"
 
 
 def uptake_factor(tags: Dataset) -> float | None:
