@@ -257,18 +257,8 @@ class Side:
     def is_thick_volume(self) -> bool:
         return bool(self.volume_map and is_thick(self.volume_map.volume))
 
-    @property
-    def peak_number(self) -> int:
-        """The number of the slice through the 3-D map's peak, in the sequence or time point that adds most there."""
-        assert self.volume_map
-        numbers = [start + self.volume_map.peak_slice for start, _ in self.case.contents.volumes]
-        return numbers[int(self.shares[numbers].argmax())]
-
     def described_peak(self) -> dict[str, Any] | None:
-        if not self.volume_map:
-            return None
-        image = {"number": self.peak_number, "title": self.case.contents.stacks.title(self.peak_number)}
-        return image | self.volume_map.described_peak()
+        return self.volume_map.described_peak() if self.volume_map else None
 
 
 @dataclass(frozen=True)
@@ -303,11 +293,11 @@ class Match:
         return [f"{name}, {side.described_images()[side.best_number]['title']}" for name, side in pairs]
 
 
-def peak_in_words(peak: dict[str, Any]) -> str:
+def peak_in_words(peak: dict[str, Any], mapped: str = "similarity") -> str:
     """Say where the peak of a volume's map lies, or that there is no clear peak."""
     if peak["stands_out"]:
         return f"The region that contributes most lies in {peak['title']}."
-    return "No region stands out: the similarity is spread over the volume."
+    return f"No region stands out: the {mapped} is spread over the volume."
 
 
 def explain_match(

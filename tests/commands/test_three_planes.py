@@ -5,10 +5,13 @@ import shutil
 import nibabel
 import numpy as np
 import pytest
-from volumes import body, write_series
+from PIL import Image
+from volumes import as_nifti, body, write_series
 
 import lookalike
 from lookalike.config.settings import read_config
+from lookalike.data.joining import as_case_input
+from lookalike.prediction.evidence import _directions
 
 
 @pytest.fixture(scope="module")
@@ -74,3 +77,34 @@ def test_the_terminal_and_the_picture_name_the_same_slice(
     assert [axes.get_title() for axes in row.axes[:3]] == [f"Axial: {peak['title']}", "Coronal", "Sagittal"]
     words = "No region stands out" if threshold else f"lies in {peak['title']}."
     assert words in printed and words in row.get_suptitle()
+
+
+def test_the_evidence_for_a_volume_is_a_map_that_adds_up(model, studies, tmp_path, command):
+    why = command("explain", model.path, studies[0], "--classes", "b", "-o", tmp_path / "why.nii", "--json").json()
+    written, (peak,) = nibabel.load(tmp_path / "why.nii"), why["peaks"]
+    assert np.allclose(written.affine, nibabel.load(studies[0] / "scan_t1.nii").affine)
+    assert (values := written.get_fdata())[tuple(peak["voxel"])] == values.max()
+    assert values.sum() == pytest.approx(peak["total"], abs=1e-4)
+    direction = _directions(model._encoder, model._predictor)[:, model.classes.index("b")]
+    embedding = model._encoder.encode_case(as_case_input(studies[0], model._case_kind)).encoded.vectors[0]
+    assert peak["total"] == pytest.approx(embedding @ direction, rel=1e-3)
+    command("explain", model.path, studies[0], "--number", 3, "-o", tmp_path / "one.nii").refused("--number")
+    assert "t1 image 3 (--number 3)" in command("explain", model.path, studies[0], "--number", 3).out
+
+
+def test_the_evidence_is_drawn_in_three_planes(model, studies, tmp_path, command, monkeypatch):
+    monkeypatch.setattr("lookalike.inference.volume_maps._SHARE_THAT_STANDS_OUT", 0)
+    monkeypatch.setattr("lookalike.api.explanation.write_picture", lambda plot, _: figures.append(plot()))
+    figures, peaks = [], model.evidence(studies[0]).peaks
+    assert f"lies in {peaks[0]['title']}." in command("explain", model.path, studies[0], "-o", tmp_path / "a.png").out
+    for row, peak in zip(figures[0].subfigs, peaks, strict=True):
+        assert [axes.get_title() for axes in row.axes[:3]] == [f"Axial: {peak['title']}", "Coronal", "Sagittal"]
+
+
+def test_a_model_of_single_images_maps_the_mean_evidence_of_the_slices(finished_run, tmp_path):
+    as_nifti(body(slices=3)).to_filename(file := tmp_path / "a.nii")
+    evidence = (model := lookalike.load(finished_run)).evidence(file, classes=model.classes[0])
+    slices = [model._encoder.views.reduce(Image.fromarray(pixels)) for pixels in lookalike.read_case(file)]
+    vectors = model._encoder.encode_outputs(model._encoder.run(slices)).vectors
+    expected = vectors.mean(axis=0) @ _directions(model._encoder, model._predictor)[:, 0]
+    assert evidence.peaks[0]["total"] == pytest.approx(expected, rel=1e-3)

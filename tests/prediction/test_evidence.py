@@ -108,7 +108,7 @@ def test_the_command_draws_and_prints_the_evidence(model, pictures, tmp_path, co
     command(*arguments).refused("--overwrite")
     command(*arguments[:3], "-o", tmp_path / "why.nii.gz").refused(".png")
     command(*arguments[:3], "--classes", "other").refused("--classes", first)
-    command(*arguments[:3], "--number", "1").refused("from 0 to 0")
+    command(*arguments[:3], "--number", "0").refused("from 1 to 1")
     command(*arguments[:3], "--appearance", "0").refused("second image")
     command(*arguments[:3], pictures[1], "--classes", first).refused("only one image")
 

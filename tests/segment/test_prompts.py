@@ -63,8 +63,10 @@ def test_a_box_is_carried_until_its_object_ends(codes, finished_run, tmp_path, c
     noise = np.random.default_rng(0).normal(size=ball.shape)
     as_nifti(np.float32(100 - 80 * (ball | other) + noise), codes).to_filename(file := tmp_path / "data/a.nii")
     predict = "segment", "predict", finished_run, file, "-o", tmp_path / "out", "--box", "2,6,40,44"
-    command(*predict).refused("--slice", "0 to 13")
-    (row,) = command(*predict, "--slice", 4, "--json").json()
+    command(*predict).refused("--slice", "1 to 14")
+    command(*predict, "--slice", 0).refused("1 to 14")
+    (row,) = (outcome := command(*predict, "--slice", 5, "--json")).json()
+    assert "5 slices, from 3 to 7." in outcome.err
     assert dice(nibabel.load(row["mask"]).get_fdata() > 0, as_nifti(np.uint8(ball), codes).get_fdata() > 0) > 0.93
 
 

@@ -13,6 +13,8 @@ from lookalike.data.class_names import ClassNames
 from lookalike.errors import LookalikeError
 from lookalike.explain import Explanation, Match, Refiner, explain_match
 from lookalike.inference.encoder import Encoder
+from lookalike.inference.volume_maps import VolumeMap
+from lookalike.io.planes import is_thick
 from lookalike.io.reader import HeldImage
 from lookalike.io.volume_writing import copies_of_frames, write_on_volume
 from lookalike.prediction.answer import Answering
@@ -65,7 +67,7 @@ def explain_images(
         return explanation_plot(drawn, match.best_images(window), match.titles(hide_names))
 
     if out and out.name.lower().endswith(_NIFTI_SUFFIXES):
-        _write_volume_map(match, out)
+        _write_map_of_match(match, out)
     elif out:
         write_picture(plot, out)
     return explanation, plot
@@ -84,26 +86,39 @@ def explain_prediction(
 ) -> tuple[Evidence, Callable[[], "Figure"]]:
     """Return the evidence for each class in an image or a case, and a function that plots it.
 
-    If `out` is given, write the plot there.
+    If `out` is given, write the plot there, or the first class's 3-D map if `out` is a NIfTI file.
     """
     if out:
-        check_picture_target(out, as_case_files(item).members, overwrite)
-    evidence, case = evidence_of_case(encoder, predictor, item, classes, number)
+        check_picture_target(out, as_case_files(item).members, overwrite, _NIFTI_SUFFIXES)
+    evidence, case, volume_maps = evidence_of_case(encoder, predictor, item, classes, number)
 
     def plot() -> "Figure":
         from lookalike.report.pictures import evidence_plot
+        from lookalike.report.volume_pictures import volume_evidence_plot
 
-        image = case.contents.parts[evidence.image["number"] if evidence.image else 0].read(encoder.views.window)
         title = "The image" if hide_names else case.picture.path.name
+        if volume_maps and evidence.image and is_thick(volume_maps[0].volume):
+            title = "The volume" if hide_names else title
+            title += "" if encoder.description.cases.whole else f", with the probabilities of {evidence.image['title']}"
+            return volume_evidence_plot(evidence, volume_maps, title, class_names, encoder.views.window)
+        image = case.contents.parts[evidence.image["number"] if evidence.image else 0].read(encoder.views.window)
         title += f", {evidence.image['title']}" if evidence.image else ""
         return evidence_plot(evidence, image, title, class_names)
 
-    if out:
+    if out and out.name.lower().endswith(_NIFTI_SUFFIXES):
+        if not volume_maps:
+            raise LookalikeError(
+                f"{out} would hold a 3-D map, which needs one volume, or several on the same grid, and no --number. "
+                "Give -o a picture, such as why.png."
+            )
+        _write_volume_map(volume_maps[0], out)
+        note(f"The 3-D map shows the evidence for {evidence.classes[0]}. To choose another class, pass --classes.")
+    elif out:
         write_picture(plot, out)
     return evidence, plot
 
 
-def _write_volume_map(match: Match, out: Path) -> None:
+def _write_map_of_match(match: Match, out: Path) -> None:
     """Write the 3-D map of the first case as a NIfTI file, or that of the second if only the second is a volume."""
     first, second = (side.volume_map if match.has_cases else None for side in match.sides)
     if not (volume_map := second if second and len(match.sides[0].shares) == 1 else first):
@@ -111,10 +126,14 @@ def _write_volume_map(match: Match, out: Path) -> None:
             f"{out} would hold the 3-D map of the first case, but that case is not one volume, nor several on the same "
             "grid. Give -o a picture, such as why.png."
         )
+    _write_volume_map(volume_map, out)
+    note(f"The 3-D map lies on the {'first' if volume_map is first else 'second'} volume.")
+
+
+def _write_volume_map(volume_map: VolumeMap, out: Path) -> None:
     # An unevenly spaced series is written on a finer grid, whose planes then share their frame's contribution.
     copies = copies_of_frames(volume_map.volume)
     write_on_volume([lambda frame: volume_map.frame(frame) / copies[frame]], np.float32, volume_map.volume, out)
-    note(f"The 3-D map lies on the {'first' if volume_map is first else 'second'} volume.")
 
 
 def preview_of_shared_case(gallery: "Gallery", number: str) -> HeldImage:

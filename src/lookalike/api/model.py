@@ -163,8 +163,9 @@ class Model:
             image: One image or case.
             classes: The classes or findings to map. By default all are mapped, with the likeliest first.
             number: Which frame, slice or tile of a case to map, from 0. The default is the one that speaks most for
-                the first of `classes`, or else for the case's likeliest class.
-            out: A `.png`, `.jpg`, `.pdf` or `.svg` file in which to draw the maps of the first seven classes.
+                the first of `classes`, or else for the case's likeliest class. Without it, a volume also gets 3-D maps.
+            out: A `.png`, `.jpg`, `.pdf` or `.svg` file in which to draw the maps of the first few classes, or a
+                `.nii.gz` file for a volume's 3-D map of the first class.
             overwrite: Replace the file `out` if it exists.
 
         Returns:

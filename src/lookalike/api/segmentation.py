@@ -151,6 +151,7 @@ class Segmentation:
             click: Points (x, y) inside the object, for SAM to outline it.
             click_outside: Points (x, y) that SAM must leave out of the object.
             slice: The slice of a volume on which the box or the clicks lie, as an index into `lookalike.read_case`.
+                It counts from 0, whereas `--slice` counts from 1.
             overlays: Also write each image with its mask outlined.
             probabilities: Also write each image's probability map, scaled to grey levels from 0 to 255.
             overwrite: Replace earlier masks in `out`.

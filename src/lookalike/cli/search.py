@@ -153,8 +153,8 @@ def explain(
     classes
         With one image: the classes or findings to map, separated by spaces. By default all are mapped.
     number
-        With one case: the frame, slice or tile to map, from 0. The default is the one that speaks most for the first
-        class.
+        With one case: the frame, slice or tile to map, counted from 1. The default is the one that speaks most for the
+        first class, and a volume then gets a 3-D map too.
     """
     from lookalike.explain import peak_in_words
 
@@ -168,7 +168,8 @@ def explain(
     arg.import_plugins(plugins)
     model, refinement = lookalike.load(run, device=device), arg.refinement(more_like, less_like, concepts)
     if b is None:
-        evidence = model.evidence(a, classes=classes or (), number=number, out=out, overwrite=overwrite)
+        index = None if number is None else number - 1
+        evidence = model.evidence(a, classes=classes or (), number=index, out=out, overwrite=overwrite)
         _print_evidence(evidence, out, json)
         return
     explanation = model.explain(a, b, out=out, overwrite=overwrite, appearance=appearance, **refinement)
@@ -189,6 +190,8 @@ def explain(
 
 
 def _print_evidence(evidence: "lookalike.Evidence", out: Path | None, json: bool) -> None:
+    from lookalike.explain import peak_in_words
+
     for text in evidence.notes:
         note(text)
     if evidence.unfamiliar:
@@ -197,7 +200,7 @@ def _print_evidence(evidence: "lookalike.Evidence", out: Path | None, json: bool
         print_json(evidence.as_json())
         return
     if evidence.image:
-        print(f"The maps are of {evidence.image['title']} (--number {evidence.image['number']}).")
+        print(f"The 2-D maps are of {evidence.image['title']} (--number {evidence.image['number'] + 1}).")
     if not evidence.unfamiliar:
         rows = zip(evidence.classes, evidence.probabilities, evidence.log_odds, evidence.whole, strict=True)
         lines = [
@@ -211,6 +214,8 @@ def _print_evidence(evidence: "lookalike.Evidence", out: Path | None, json: bool
         header = ["Class or finding", "Probability", "Log-odds", "From the map", "From no region"]
         print_table(TextTable("The evidence for the prediction", header, lines))
         print("A class's log-odds are its mean against each other class, and a finding's are against its absence.")
+    for name, peak in zip(evidence.classes[:1], evidence.peaks, strict=False):
+        print(f"The 3-D map for {name} adds up to {peak['total']:+.2f}. {peak_in_words(peak, 'evidence')}")
     print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
 
 

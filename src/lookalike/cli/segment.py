@@ -126,7 +126,7 @@ def predict(
     click_outside
         A point X,Y that does not belong to the object. Repeat the flag for more points.
     slice
-        The slice of a volume on which the box or the clicks lie, counted from 0. The object is followed from there.
+        The slice of a volume on which the box or the clicks lie, counted from 1. The object is followed from there.
     """
     rows = _segmentation(run, device).predict(
         data,
@@ -135,7 +135,7 @@ def predict(
         box=None if box is None else _numbers(box, "--box"),
         click=[_numbers(point, "--click") for point in click or ()],
         click_outside=[_numbers(point, "--click-outside") for point in click_outside or ()],
-        slice=slice,
+        slice=None if slice is None else slice - 1,
         overlays=overlays,
         probabilities=probabilities,
         overwrite=overwrite,

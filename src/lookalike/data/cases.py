@@ -222,7 +222,8 @@ class Part:
 
     @property
     def name(self) -> str:
-        return self.path.name + ("" if self.place is None else f", slice {self.place}")
+        """The image's name in a message, where slices count from 1."""
+        return self.path.name + ("" if self.place is None else f", slice {self.place + 1}")
 
 
 @dataclass
@@ -272,7 +273,7 @@ class CaseImages:
             yield result if isinstance(result, Image.Image) else None
         for start, volume in self.volumes:
             name = self.parts[start].path
-            self.skipped |= {f"{name}, frame {number}": reason for number, reason in volume.lost_frames.items()}
+            self.skipped |= {f"{name}, frame {number + 1}": reason for number, reason in volume.lost_frames.items()}
             lost += round(len(volume) * len(volume.lost_frames) / volume.shape[2])
         if lost > max(1, _MAX_SHARE_LOST * total) or not usable:
             raise self._refusal(lost, total)

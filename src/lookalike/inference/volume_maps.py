@@ -13,7 +13,7 @@ from lookalike.io.volumes import PLANES, UP_AND_LEFT, Volume
 
 # The peak is sought in every slice, at up to this many places along each side of the slice.
 _PLACES_IN_A_SLICE = 64
-# A region stands out if the strongest 2% of the volume hold a fifth of all that raises the similarity.
+# A region stands out if the strongest 2% of the volume hold a fifth of all positive contributions.
 _STRONGEST_SHARE, _SHARE_THAT_STANDS_OUT = 0.02, 0.2
 _SAMPLES_IN_A_CELL = 4
 
@@ -41,12 +41,20 @@ class _Term:
         return values
 
 
-class VolumeMap:
-    """What each voxel of a volume contributes to a similarity. Values are computed on demand, in bounded memory."""
+def common_volume(case: SeenCase) -> Volume | None:
+    """Return the case's first volume if all of its images cut volumes on that grid, and otherwise None."""
+    if not case.planes or sum(len(plane.numbers) for plane in case.planes) != len(case.parts):
+        return None
+    volume = case.planes[0].volume
+    return volume if all(plane.volume.has_grid_of(volume) for plane in case.planes) else None
 
-    def __init__(self, volume: Volume, terms: list[_Term]) -> None:
-        self.volume, self._terms = volume, terms
-        self._shape = in_patient_order(volume, volume.shape).tolist()
+
+class VolumeMap:
+    """What each voxel adds to a similarity or to log-odds. Values are computed on demand, in bounded memory."""
+
+    def __init__(self, case: SeenCase, terms: list[_Term], shares: np.ndarray) -> None:
+        self.case, self.volume, self._terms, self._shares = case, case.planes[0].volume, terms, shares
+        self._shape = in_patient_order(self.volume, self.volume.shape).tolist()
 
     @classmethod
     def of(cls, case: SeenCase, maps: np.ndarray, shares: np.ndarray, box: Box) -> "VolumeMap | None":
@@ -55,10 +63,7 @@ class VolumeMap:
         The part of an image's share that belongs to none of its regions is spread evenly over the image. Return None
         unless the case consists of volumes on one grid.
         """
-        if sum(len(plane.numbers) for plane in case.planes) != len(shares):
-            return None
-        volume = case.planes[0].volume
-        if not all(plane.volume.has_grid_of(volume) for plane in case.planes):
+        if (volume := common_volume(case)) is None:
             return None
         maps = maps + ((shares - maps.sum(axis=(1, 2))) / maps[0].size)[:, None, None]
         cells_by_plane: dict[str, Any] = {}
@@ -72,7 +77,7 @@ class VolumeMap:
             terms.append(
                 _Term(cells, [_spread(cells.shape[axis], shape[axis], margins.get(axis, 0)) for axis in range(3)])
             )
-        return cls(volume, terms)
+        return cls(case, terms, shares)
 
     def at(self, places: list[np.ndarray]) -> np.ndarray:
         """Return the values in patient order, on the grid that the voxel indices along the three axes span."""
@@ -108,6 +113,12 @@ class VolumeMap:
         return self.peak[PLANES.index(self.volume.plane)]
 
     @property
+    def peak_number(self) -> int:
+        """The number in the case of the slice through the peak, in the sequence or time point that adds most there."""
+        numbers = [start + self.peak_slice for start, _ in self.case.volumes]
+        return numbers[int(self._shares[numbers].argmax())]
+
+    @property
     def by_slice(self) -> np.ndarray:
         """The sum of the map in each of the volume's slices."""
         axis, total = PLANES.index(self.volume.plane), np.zeros(len(self.volume))
@@ -127,7 +138,7 @@ class VolumeMap:
         return self.concentration >= _SHARE_THAT_STANDS_OUT
 
     def described_peak(self) -> dict[str, Any]:
-        """Return the peak with the keys of `Explanation.peak_a` that need only the volume."""
+        """Return the peak with the keys of `Explanation.peak_a`."""
         volume, (axes, directions) = self.volume, self.volume.orientation.astype(int).T
         indices = np.array(self.peak)[axes]
         voxel = np.where(directions > 0, indices, np.array(volume.shape) - 1 - indices)
@@ -136,6 +147,8 @@ class VolumeMap:
             origin = volume.affine[:3] @ [0, 0, voxel[2], 1] if volume.origins is None else volume.origins[voxel[2]]
             position = (origin + volume.affine[:3, :2] @ voxel[:2]).round(2).tolist()
         return {
+            "number": self.peak_number,
+            "title": self.case.stacks.title(self.peak_number),
             "voxel": voxel.tolist(),
             "position": position,
             "concentration": self.concentration,

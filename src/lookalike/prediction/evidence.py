@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from lookalike.explain import Attribution, raw_attributions
 from lookalike.inference.backend import ImageOutputs
 from lookalike.inference.encoded import Encoded, Parts
 from lookalike.inference.encoder import EncodedCase, Encoder
+from lookalike.inference.volume_maps import VolumeMap, common_volume
 from lookalike.prediction.answer import ANY_LEVEL, Answering
 
 _VIEWS_ALONG_AN_AXIS = 3
@@ -44,6 +45,8 @@ class Evidence:
             `maps` holds numbers, and the classes are in the model's order.
         notes: Sentences that say which data the prediction rests on, and what its limits are.
         image: For a case of many images, the image that is mapped, with the keys of `Explanation.images_a`.
+        peaks: For a volume, the peak of each class's 3-D map, with the keys of `Explanation.peak_a` and the map's
+            `total`. The list is empty for any other case, and if one image was asked for.
     """
 
     classes: list[str]
@@ -55,6 +58,7 @@ class Evidence:
     unfamiliar: bool
     notes: list[str] = field(default_factory=list)
     image: dict[str, Any] | None = None
+    peaks: list[dict[str, Any]] = field(default_factory=list)
 
     def of_classes(self, names: Sequence[str]) -> "Evidence":
         """Return a copy with only some of the classes.
@@ -67,6 +71,7 @@ class Evidence:
         """
         rows = [self.classes.index(name) for name in names]
         attributes: dict[str, Any] = self._attributes() | {"classes": list(names)}
+        attributes["peaks"] = [self.peaks[row] for row in rows if self.peaks]
         arrays: dict[str, Any] = {
             name: value[rows] for name, value in attributes.items() if isinstance(value, np.ndarray)
         }
@@ -97,17 +102,18 @@ def evidence_of(encoder: Encoder, predictor: Answering, reduced: Image.Image, fi
 
 def evidence_of_case(
     encoder: Encoder, predictor: Answering, item: CaseInput, names: Sequence[str], number: int | None
-) -> tuple[Evidence, EncodedCase]:
+) -> tuple[Evidence, EncodedCase, list[VolumeMap]]:
     """Explain the prediction for an image or a case, for the classes in `names` or else for all classes.
 
     Only one image of a case is mapped: the one with this `number`, or else the one that speaks most for the first
     class. A model of cases explains its prediction for the whole case, and any other model that for the image alone.
+    Without a `number`, a volume also gets a 3-D map for each class of the evidence.
     """
     model = encoder.description
     predictor.directions()  # A model that cannot predict raises its error before the case is read.
     _check_has_classes(encoder)
     names = list(dict.fromkeys(model.label_kind.class_named(name, model.classes, "--classes") for name in names))
-    case = encoder.encode_case(item)
+    case, is_whole_case = encoder.encode_case(item), number is None
     if case.encoded.parts is None:
         _check_number(number, np.zeros(1, int), 1)
         evidence = evidence_of(encoder, predictor, case.picture.reduced)
@@ -122,7 +128,13 @@ def evidence_of_case(
         else:
             evidence = evidence_of(encoder, predictor, reduced)
         evidence = replace(evidence, image=case.parts.described(case.picture.path, number))
-    return evidence.of_classes(names or evidence.classes), case
+    evidence, volume = evidence.of_classes(names or evidence.classes), common_volume(case.contents)
+    if not (is_whole_case and volume is not None and volume.is_spatial and len(volume) > 1):
+        return evidence, case, []
+    directions = _directions(encoder, predictor)[:, [model.classes.index(name) for name in evidence.classes]]
+    maps = _volume_maps(encoder, case, directions)
+    peaks = [one.described_peak() | {"total": float(one.by_slice.sum())} for one in maps]
+    return replace(evidence, peaks=peaks), case, maps
 
 
 def prediction_map(
@@ -182,8 +194,8 @@ def _check_number(number: int | None, usable: np.ndarray, count: int) -> None:
     if number is None or number in usable:
         return
     if 0 <= number < count:
-        raise LookalikeError(Message(f"Image {number} of the case is blank, damaged or not scored. Choose another."))
-    raise LookalikeError(Message(f"--number must be from 0 to {count - 1} for this case, not {number}."))
+        raise LookalikeError(Message("That image of the case is blank, damaged or not scored. Choose another."))
+    raise LookalikeError(Message(f"--number must be from 1 to {count} for this case. Python counts from 0."))
 
 
 def _directions(encoder: Encoder, predictor: Answering) -> np.ndarray:
@@ -255,6 +267,24 @@ def _maps(
     views = _with_shifted_views(encoder, reduced, unshifted) if is_refined else [unshifted]
     maps = np.stack([view.weighted(squared_lengths).positions @ directions for view in views])
     return _mean_of_views(maps), unshifted.box
+
+
+def _volume_maps(encoder: Encoder, case: EncodedCase, directions: np.ndarray) -> list[VolumeMap]:
+    """Return what each voxel adds along each of the directions (D, C). The images pass through the network again.
+
+    A model of single images scores each slice alone, so its maps add up to the mean over the slices.
+    """
+    maps, shares, images = {}, np.zeros((len(case.gains), directions.shape[1])), case.read_images()
+    is_pooled, count = encoder.description.cases.whole, int(case.gains.any(axis=1).sum())
+    alone = [weight / count**2 for weight in encoder.subspaces.weights]
+    while batch := dict(islice(images, encoder.backend.batch_size)):
+        for number, raw in zip(batch, raw_attributions(encoder, list(batch.values())), strict=True):
+            image = raw.scaled(case.gains[number]) if is_pooled else raw.weighted(alone)
+            maps[number], shares[number] = image.positions @ directions, image.vector @ directions
+    all_maps = np.zeros((len(shares), *maps[number].shape), np.float32)
+    all_maps[list(maps)] = list(maps.values())
+    of_classes = zip(np.moveaxis(all_maps, -1, 0), shares.T, strict=True)
+    return list(filter(None, (VolumeMap.of(case.contents, *of_class, image.box) for of_class in of_classes)))
 
 
 def _with_shifted_views(encoder: Encoder, reduced: Image.Image, unshifted: Attribution) -> list[Attribution]:

@@ -1,4 +1,6 @@
-"""The picture that explains a match of volumes: three planes through the peak of each volume's map."""
+"""The pictures that explain a match or a prediction for volumes: three planes through the peak of each map."""
+
+from collections.abc import Callable
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,10 +12,11 @@ from lookalike.inference.volume_maps import VolumeMap
 from lookalike.io.planes import as_images, displayed_voxels, in_patient_order, with_square_pixels
 from lookalike.io.raster import Window
 from lookalike.io.volumes import PLANES, UP_AND_LEFT, Volume
+from lookalike.prediction.evidence import Evidence
 from lookalike.report.drawing import OUTLINE, QUIET, SIGNED, PlotLabels
 from lookalike.report.pictures import draw_contributions
 
-_MOST_OPACITY = 0.6
+_MOST_OPACITY, _MOST_CLASSES = 0.6, 3
 # The letters for the negative and the positive end of each of the patient's axes.
 _ENDS = "LR", "PA", "IS"
 # Each arm of the cross that marks the peak spans these fractions of the image's longer side. The finding stays visible.
@@ -30,7 +33,7 @@ def volume_explanation_plot(match: Match, names: list[str], window: Window | Non
     for row, side, name in zip(figure.subfigures(2, squeeze=False)[:, 0], match.sides, names, strict=True):
         if side.volume_map and side.is_thick_volume and (peak := side.described_peak()):
             row.suptitle(f"{labels(name, 60)}. {peak_in_words(peak)}", fontsize=11)
-            _draw_volume(row, side, side.volume_map, window)
+            _draw_volume(row, side.volume_map, window)
         else:
             row.suptitle(labels(name, 60), fontsize=11)
             _draw_best_image(row, side, window)
@@ -43,9 +46,30 @@ def volume_explanation_plot(match: Match, names: list[str], window: Window | Non
     return figure
 
 
-def _draw_volume(row: SubFigure, side: Side, volume_map: VolumeMap, window: Window | None) -> None:
+def volume_evidence_plot(
+    evidence: Evidence, maps: list[VolumeMap], title: str, class_names: Callable[[str], str], window: Window | None
+) -> Figure:
+    """Draw a row for each of the first few classes, with its map in three planes and the contribution of each slice."""
+    names = list(map(class_names, evidence.classes[:_MOST_CLASSES]))
+    figure, labels = Figure(figsize=(13, 3.8 * len(names) + 0.6)), PlotLabels(names)
+    figure.suptitle(PlotLabels([title], "case")(title, 90), fontsize=14, fontweight="bold")
+    rows = figure.subfigures(len(names), squeeze=False)[:, 0]
+    for row, name, share, peak, volume_map in zip(
+        rows, names, evidence.probabilities, evidence.peaks, maps, strict=False
+    ):
+        answer = "no prediction" if evidence.unfamiliar else f"{share:.1%}"
+        row.suptitle(f"{labels(name, 40)}: {answer}. {peak_in_words(peak, 'evidence')}", fontsize=11)
+        _draw_volume(row, volume_map, window)
+    remark = "Red speaks for the class, and blue against it. Each class has its own colour scale."
+    if evidence.unfamiliar:
+        remark = "The case is unlike the training cases, so do not trust these maps."
+    figure.supxlabel(f"{remark} A research tool, not a medical device.", color=QUIET, fontsize=9)
+    return figure
+
+
+def _draw_volume(row: SubFigure, volume_map: VolumeMap, window: Window | None) -> None:
     *panels, bars = row.subplots(1, 4)
-    contents, number = side.case.contents, side.peak_number
+    contents, number = volume_map.case, volume_map.peak_number
     volume = next(plane.volume for plane in contents.planes if number in plane.numbers)
     voxels, planes = displayed_voxels(volume, window), PLANES[::-1]
     centre = (np.array(volume_map.peak) + 0.5) / in_patient_order(volume, volume.shape)

@@ -84,7 +84,8 @@ class PromptedOutliner(Outliner):
         start = 0 if self._start is None and len(slices) == 1 else self._start
         if start is None or not 0 <= start < len(slices):
             raise LookalikeError(
-                f"Say with --slice which slice the box or the clicks lie on, from 0 to {len(slices) - 1}."
+                f"Say with --slice which slice the box or the clicks lie on, from 1 to {len(slices)}. "
+                "Python counts from 0."
             )
         size = slices.case.parts[start].read(self.views.window).size
         found = {start: self._outline(image := slices.image(start), prompt_on(size, *self._given))}
@@ -97,7 +98,8 @@ class PromptedOutliner(Outliner):
                     break
                 found[index], last = following, following > 0.5
         if len(slices) > 1:
-            note(f"The object was followed through {counted(len(found), 'slice')}, from {min(found)} to {max(found)}.")
+            ends = f"from {min(found) + 1} to {max(found) + 1}"
+            note(f"The object was followed through {counted(len(found), 'slice')}, {ends}.")
         for index, part in enumerate(slices.case.parts):
             slices.case.full_sizes.setdefault(part, size)
             yield found[index][None] if index in found else None
