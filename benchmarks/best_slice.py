@@ -16,8 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
+from lookalike.api.opening import open_encoder
 from lookalike.cache.run_data import open_run_data
-from lookalike.networks.saving import open_encoder
+from lookalike.io.files import absolute
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
@@ -32,7 +33,7 @@ arguments = parser.parse_args()
 
 column, value = arguments.shows.split("=")
 with arguments.table.open(newline="") as file:
-    shows = {str(arguments.table.parent.absolute() / row["path"]): row[column] == value for row in csv.DictReader(file)}
+    shows = {str(absolute(arguments.table.parent / row["path"])): row[column] == value for row in csv.DictReader(file)}
 encoder, cache = open_encoder(arguments.run, None), Cache()
 dataset, images = open_run_data(RunFolder(arguments.run), encoder.views, cache, arguments.on)
 rows = dataset.rows(arguments.on)

@@ -6,7 +6,8 @@ but smaller, and say nothing about its label. With `--contrast 70`, a nodule is 
 
 python benchmarks/small_finding.py FOLDER [--scans 120] [--contrast 140] [--even] [further options of `lookalike train`]
 
-With `--even`, training draws evenly spaced slices, for comparison.
+With `--even`, training draws eight evenly spaced axial slices and sees no sections, as release 0.2.0 did. Add
+`--set views.sections=0` to a run without `--even` to compare the draws alone.
 """
 
 import argparse
@@ -83,8 +84,10 @@ if not table.exists():
     generate(folder, arguments.scans, arguments.contrast)
 if arguments.even:
     case_sampling._GATE_SHARE = case_sampling._CHANGE_SHARE = 0
-main(["train", str(table), "--label", "label", "-o", str(folder / "run"), "--overwrite", *options])
-model = lookalike.load(folder / "run")
+    options += ["--set", "views.sections=0"]
+run = folder / ("run-even" if arguments.even else "run")
+main(["train", str(table), "--label", "label", "-o", str(run), "--overwrite", *options])
+model = lookalike.load(run)
 with table.open(newline="") as file:
     rows = [row for row in csv.DictReader(file) if row["split"] == arguments.on]
 labels = np.array([row["label"] == "nodule" for row in rows])
