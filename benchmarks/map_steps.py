@@ -31,7 +31,7 @@ def main():
     arguments = parser.parse_args()
     setup = prepare(arguments.run, SegmentSettings(encoder="none"), arguments.masks, Cache(), None)
     trainer = setup.trainer
-    true_masks = trainer.true_masks.at(place for place, truth in enumerate(trainer.true_masks.truths) if truth.any())
+    true_masks = trainer.true_masks.with_object()
     sources = {name: AttentionMaps(setup.network, settings, trainer.runtime) for name, settings in STEPS.items()}
     if (evidence := open_segmenter(arguments.run, None).map_weights.get(EVIDENCE)) is not None:
         sources["with the background class"] = AttentionMaps(setup.network, STEPS["spread"], trainer.runtime, evidence)

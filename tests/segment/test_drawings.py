@@ -20,6 +20,7 @@ from lookalike.segment.segmenter import open_segmenter
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.spreadsheet import write_csv
 
 pytestmark = pytest.mark.usefixtures("no_segmenter_graph")
 LEARNS = {"steps": 70, "encoder": "none", "image_size": "32x48", "settings": {"width": 4, "rate": 0.02, "batch": 8}}
@@ -139,6 +140,30 @@ def test_a_run_without_labels_learns_from_three_masks(pictures, masks, quick, tm
     )
     assert segment.train(learn_from=drawn, steps=1, encoder="none", settings={"width": 2})["proxies"] == 9
     assert segment.evaluate(masks=masks)["images"] == 9
+
+
+@pytest.mark.usefixtures("undrawn_masks")
+def test_other_data_leak_if_they_share_a_group_with_a_learned_mask(own_run, masks, tmp_path, command):
+    val, test = cases_in(own_run, "val"), cases_in(own_run, "test")
+    sibling = next(case for case in val[1:] if case.group == val[0].group)
+    (added := tmp_path / "added").mkdir()
+    drawn = copy_masks([val[0], *cases_in(own_run, "train")[:4:2]], masks, tmp_path / "drawn")
+    for name, noise in zip("ab", np.random.default_rng(0).integers(0, 256, (2, 72, 96, 3), np.uint8), strict=True):
+        Image.fromarray(noise).save(added / f"{name}.png")
+    shutil.copy(masks / f"{val[0].path.stem}_mask.png", drawn / "a.png")
+    write_csv(tmp_path / "added.csv", [{"path": str(added / "a.png"), "group": "newcomer"}])
+    assert command("index", own_run, tmp_path / "added.csv").code == 0
+    assert (
+        command("segment", "train", own_run, "--learn-from", drawn, *SHORT, "--json").json()["masks_learned_from"] == 4
+    )
+
+    # Neither the learned validation image nor the learned image of the gallery is among the other data.
+    rows = [{"path": str(case.path), "group": case.group} for case in (sibling, *test[:4])]
+    write_csv(tmp_path / "other.csv", [*rows, {"path": str(added / "b.png"), "group": "newcomer"}])
+    truths = copy_masks([sibling, *test[:4]], masks, tmp_path / "truths")
+    shutil.copy(drawn / "a.png", truths / "b.png")
+    metrics = command("segment", "evaluate", own_run, tmp_path / "other.csv", "--masks", truths, "--json").json()
+    assert (metrics["images"], metrics["leaked_queries"]) == (4, 2)
 
 
 def test_validation_labels_set_the_peak_that_a_mask_needs(segmented_run, tmp_path):

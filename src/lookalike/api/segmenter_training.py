@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lookalike.api.arguments import refuse_options_without, refuse_resume_with_overwrite
+from lookalike.api.opening import open_encoder
 from lookalike.cache.run_data import open_run_data
 from lookalike.cache.survey import survey
 from lookalike.config.options import JobOptions, OtherDataOptions, Split, data_settings
@@ -19,6 +20,7 @@ from lookalike.data.reading import read_dataset
 from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.masks import Assessment
 from lookalike.evaluation.other_data import (
+    cases_with_digests,
     check_split_is_unseen,
     leaked_cases,
     trained_cases,
@@ -108,6 +110,7 @@ def evaluate_masks(
         )
     model, settings = read_description(run.model)[0], segmenter.description.settings
     wanted, learned = _structures_in_masks(segmenter.description.structures, structures), learned_from(run)
+    chosen = bool(structures or settings.structures)
     if data:
         dataset = read_dataset(
             data_settings(data, data_options), labelled=False, like=config.data, cases=segmenter.description.cases
@@ -121,6 +124,8 @@ def evaluate_masks(
             left_out + sum(dataset.cases[row].digest in learned for row in rows),
         )
         trained = trained_cases(run, config, dataset)
+        if others := learned - {case.digest for case in trained}:
+            trained += cases_with_digests(run, others, dataset, open_encoder(run.model, device).identity)
         unseen = [replace(dataset.cases[row], split=OTHER) for row in rows]
         combined, near_copies = with_training_cases(dataset, unseen, trained, config, cache)
         kept = {case.path for case in combined.cases if case.split == OTHER}
@@ -129,7 +134,7 @@ def evaluate_masks(
             raise LookalikeError(f"Apart from images that the run trained on, {data} has no images to score.")
         leaked = rows[leaked_cases(run, [dataset.cases[row] for row in rows], trained, dataset)]
         leaked = np.union1d(leaked, _in_learned_groups(dataset, rows, learned))
-        true_masks = GroundTruth(dataset, masks, segmenter.views, wanted, sequence=settings.sequence)
+        true_masks = GroundTruth(dataset, masks, segmenter.views, wanted, sequence=settings.sequence, chosen=chosen)
         metrics = Assessment(segmenter, dataset, true_masks, rows, OTHER, leaked).metrics
         return metrics | {"trained_images_left_out": left_out, "near_copies_left_out": near_copies}
 
@@ -138,7 +143,7 @@ def evaluate_masks(
     runtime, network = choose_runtime(device), load_network(run.model)
     dataset, images = open_run_data(run, network.views, cache, on)
     label_for_masks(dataset, model, settings)
-    true_masks = GroundTruth(dataset, masks, segmenter.views, wanted, sequence=settings.sequence)
+    true_masks = GroundTruth(dataset, masks, segmenter.views, wanted, sequence=settings.sequence, chosen=chosen)
     rows, leaked, split = dataset.rows(on), leaked_rows(dataset, on), str(on)
     if not len(rows) and not dataset.classes():
         note("This run has no test split, so the images whose masks were not learned from are scored.")

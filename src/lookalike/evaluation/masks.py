@@ -269,7 +269,7 @@ class Assessment:
             ):
                 continue
             probabilities = segmenter.per_structure([segmenter.views.reduce(picture) for picture in pictures])
-            areas = np.stack(truths.truths) if np.any(truths.truths) else probabilities
+            areas = truths.stacked() if truths.present.any() else probabilities
             image = pictures[shown := int(areas.sum(axis=(1, 2, 3)).argmax())]
             size, full_map, proxy = image.size[::-1], None, None
             if source:
@@ -279,7 +279,7 @@ class Assessment:
                     strongest.numpy(),
                     (proxy_masks(strongest, record.threshold, settings.uncertain) * has_object).numpy(),
                 )
-            truth = cut_at(0.5)(truths.truths[shown], size) if truths else None
+            truth = cut_at(0.5)(truths.truth(shown), size) if truths else None
             prediction = segmenter.masks(probabilities[shown], size)
             examples.append(Example(label, image, full_map, proxy, prediction, truth, self._dices.get(row), names))
         return examples

@@ -226,6 +226,20 @@ def trained_cases(run: RunFolder, config: Config, other: Dataset) -> list[Case]:
         return _trained(_run_cases(run, other), config)
 
 
+def cases_with_digests(run: RunFolder, digests: set[str], other: Dataset, model: str) -> list[Case]:
+    """Return these cases of the run's split or gallery, with their groups in the form that the `other` data use."""
+    with muted():
+        cases = [case for case in _run_cases(run, other) if case.digest in digests]
+    if (remaining := digests - {case.digest for case in cases}) and run.gallery.exists():
+        from lookalike.gallery.store import Gallery  # Imported late, since LanceDB is slow to load.
+
+        if Gallery.exists(run.gallery):
+            found = Gallery(run.gallery, model).cases_with("digest", sorted(remaining))
+            added = [Case(Path(one.path), one.label, one.group, digest=one.digest, images=one.images) for one in found]
+            cases += with_known_groups(added, other.cases)
+    return cases
+
+
 def _run_cases(run: RunFolder, other: Dataset) -> list[Case]:
     return with_known_groups(read_split(run.split).cases, other.cases) if run.marker.exists() else []
 
@@ -250,7 +264,9 @@ def leaked_cases(run: RunFolder, cases: list[Case], trained: list[Case], given: 
     only if it is tied to a training image, as with `--on val`.
     """
     with muted():
-        run_cases = with_known_groups(read_split(run.split).cases, given.cases) if trained else []
+        run_cases = _run_cases(run, given) if trained else []
+    in_split = {case.path for case in run_cases}
+    run_cases += [case for case in trained if case.path not in in_split]  # A segmenter also learns from the gallery.
     run_cases, learned = rename_coinciding_groups(run_cases, given), {case.path for case in trained}
     trained, validated = (
         [case for case in run_cases if case.path in learned],

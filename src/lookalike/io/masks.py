@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
+from scipy import ndimage
 from scipy.ndimage import maximum_filter, minimum_filter
 
 from lookalike.errors import LookalikeError
@@ -172,3 +173,15 @@ def at_size(values: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """Resize one map or mask bilinearly to this height and width, and return it as float32."""
     picture = Image.fromarray(values.astype(np.float32))
     return np.asarray(picture.resize((size[1], size[0]), Image.Resampling.BILINEAR))
+
+
+def mask_at_size(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Resize a boolean mask to this height and width, without losing its small or thin pieces.
+
+    A piece that covers no pixel by half is cut at half of its own peak.
+    """
+    cover = at_size(mask, size)
+    pieces, count = ndimage.label(cover > 0)
+    peaks = np.zeros(count + 1, np.float32)
+    np.maximum.at(peaks, pieces[pieces > 0], cover[pieces > 0])
+    return np.asarray(cover > np.where(peaks > 0.5, 0.5, peaks / 2)[pieces])

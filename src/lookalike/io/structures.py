@@ -80,7 +80,7 @@ def check_regions(keys: Collection[str | int], structures: Sequence[Structure]) 
     """Raise `UnusableMask` unless it is clear which structure each of a mask's regions shows."""
     unnamed = [key for key in keys if isinstance(key, int)]
     if not structures and len(keys) > 1:
-        listing = some_of(key if isinstance(key, str) else value_as_text(key) for key in keys)
+        listing = some_of(map(key_as_text, keys))
         raise UnusableMask(
             f"its mask is not a mask of two values, since it marks {listing}. Choose among them with --structures"
         )
@@ -88,6 +88,22 @@ def check_regions(keys: Collection[str | int], structures: Sequence[Structure]) 
         raise UnusableMask("its mask does not say which structure it shows. Give their values with --structures")
     if structures[1:] and unnamed == [_WHITE] and not any(_WHITE in structure.values for structure in structures):
         raise UnusableMask("its mask is white, which is the value of no structure")
+
+
+def check_nothing_is_mistaken(keys: Collection[str | int], structures: Sequence[Structure]) -> None:
+    """Raise `UnusableMask` if a mask lacks a structure, and has an unknown region that could be that structure."""
+    shown = {key: structures_shown_by(key, keys, structures) for key in keys}
+    found = {index for indices in shown.values() for index in indices}
+    unknown = [key_as_text(key) for key, indices in shown.items() if not indices]
+    if unknown and (lacking := [structure.name for index, structure in enumerate(structures) if index not in found]):
+        raise UnusableMask(
+            f"its mask marks {some_of(unknown)}, which the segmenter does not know, and lacks {some_of(lacking)}. "
+            "If that is right, name the structures with --structures"
+        )
+
+
+def key_as_text(key: str | int) -> str:
+    return key if isinstance(key, str) else value_as_text(key)
 
 
 def masks_of(regions: Regions, structures: Sequence[Structure]) -> np.ndarray:

@@ -207,7 +207,7 @@ class RowScorer:
         assert true_masks
         digests = [self._trainer.images.digests[row] for row in self._scored]
         simple = [self._rules_with_leaks[name]["dice"] for name in SIMPLE_RULE_NAMES]
-        data = hashlib.sha256(repr((digests, simple)).encode() + np.packbits(true_masks.truths).tobytes()).hexdigest()
+        data = hashlib.sha256(repr((digests, simple)).encode() + b"".join(true_masks.bits())).hexdigest()
         settings = self._trainer.settings.model_dump(mode="json")
         return {
             "model": TorchEncoder(self._setup.network).identity,
@@ -275,7 +275,7 @@ class RowScorer:
         assert setup.masks and trainer.true_masks
         rows = setup.dataset.rows(WITH_MASKS) if setup.has_other_masks else trainer.train
         masks = sample_of_masks(setup.masks.again(), rows, trainer.images, trainer.size, "training")
-        targets, seen = torch.from_numpy(np.stack(masks.truths)), len(masks.rows) + len(trainer.true_masks.rows)
+        targets, seen = torch.from_numpy(masks.stacked()), len(masks.rows) + len(trainer.true_masks.rows)
         record = Record(masks_seen=seen, proxies=0, steps=0, threshold=0.5, chosen_by="setting")
         return trainer.from_targets(np.array(masks.rows), targets.__getitem__, record, _deadline_of(trainer.settings))
 

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError, Message
-from lookalike.io.masks import Regions, UnusableMask, at_size
+from lookalike.io.masks import Regions, UnusableMask, mask_at_size
 from lookalike.io.pictures import Picture
 from lookalike.io.structures import Structure
 from lookalike.segment.prediction import MaskPredictor, Outliner, open_mask_predictor
@@ -71,8 +71,8 @@ class AcceptedMask(RunLengths):
         if structures and names:
             masks = masks[[names.index(structure.name.casefold()) for structure in structures]]
         else:
-            masks = masks.any(axis=0, keepdims=True)
-        return masks if masks.shape[1:] == tuple(size) else np.stack([at_size(mask, size) > 0.5 for mask in masks])
+            masks = np.asarray(masks.any(axis=0, keepdims=True))
+        return masks if masks.shape[1:] == tuple(size) else np.stack([mask_at_size(mask, size) for mask in masks])
 
     def regions(self, structures: Sequence[Structure], size: Sequence[int] | None = None) -> Regions:
         """Return the mask as a true mask, by default at the size at which it was drawn."""

@@ -125,7 +125,7 @@ def read_drawings(
 
 
 def _check_contents(masks: TrueMasks, truths: GroundTruth, labels: np.ndarray, background: str | None) -> None:
-    present = np.array([truth.any(axis=(1, 2)) for truth in masks.truths])
+    present = masks.present
     if not present.any():
         raise LookalikeError(
             f"No drawn mask outside the test split shows an object. Check {_FLAG} and --structures."
@@ -155,7 +155,7 @@ def _groups_to_hold_out(groups: np.ndarray, is_validation: np.ndarray, has_cases
 
 def _class_without_objects(masks: TrueMasks, labels: np.ndarray) -> str | None:
     """Return the class that the drawn masks show to have no object, and note any classes that have no mask."""
-    with_object = {labels[row] for row, truth in zip(masks.rows, masks.truths, strict=True) if truth.any()}
+    with_object = {labels[row] for row in masks.with_object().rows}
     drawn = labels[masks.cases].tolist()
     empty = [
         name for name in set(drawn) - with_object - {""} if drawn.count(name) >= _EMPTY_MASKS_OF_A_BACKGROUND_CLASS

@@ -99,9 +99,11 @@ class SegmenterSetup:
         """Return a hash that changes whenever the model, the images, the validation masks or the drawings change."""
         masks, drawn = self.trainer.true_masks, self.trainer.drawn
         inputs = TorchEncoder(self.network).identity, self.trainer.images.digests, masks and masks.rows
-        digest = hashlib.sha256(repr(inputs).encode() + np.packbits(masks.truths if masks else False).tobytes())
-        for number, truth in zip(drawn.numbers, drawn.truths, strict=True):
-            digest.update(repr(number).encode() + np.packbits(truth).tobytes())
+        digest = hashlib.sha256(repr(inputs).encode())
+        for bits in masks.bits() if masks else [b"\0"]:
+            digest.update(bits)
+        for place, number in enumerate(drawn.numbers):
+            digest.update(repr(number).encode() + np.packbits(drawn.truth(place)).tobytes())
         return digest.hexdigest()
 
 
@@ -159,10 +161,13 @@ def set_up(
     elif structures[1:]:
         raise LookalikeError("Class labels alone give one foreground. To learn several structures, pass --learn-from.")
     if masks:
-        truths = GroundTruth(dataset, masks, images.views, structures, sequence=settings.sequence, among=among)
+        chosen = bool(settings.structures)
+        truths = GroundTruth(
+            dataset, masks, images.views, structures, sequence=settings.sequence, among=among, chosen=chosen
+        )
         most = _MOST_VALIDATION_MASKS // (10 if images.has_cases else 1)
         validation = sample_of_masks(truths, dataset.rows("val"), images, size, "validation", most)
-        if not np.any(validation.truths):
+        if not validation.present.any():
             raise LookalikeError(f"All masks of the validation images in {masks} are empty. Check --masks.")
     if validation:
         validation = validation.thinned(max(1, _MOST_VALIDATION_SLICES // len(validation.cases)))
@@ -185,9 +190,11 @@ def set_up(
 
 
 def _tuned_rules(masks: TrueMasks, images: ImageCache, size: tuple[int, int]) -> SimpleRules:
-    shown = masks.at([place for place, truth in enumerate(masks.truths) if truth.any()][:_MOST_VALIDATION_MASKS])
+    shown = masks.at(np.flatnonzero(masks.present.any(axis=1))[:_MOST_VALIDATION_MASKS])
     frames = [images.image(number).resize(size[::-1]) for number in shown.numbers]
-    return best_rules(frames, [truth.max(axis=0) for truth in shown.truths]) if shown else SimpleRules()
+    return (
+        best_rules(frames, [shown.truth(place).max(axis=0) for place in range(len(shown))]) if shown else SimpleRules()
+    )
 
 
 def map_source(network: Network, segmenter: Segmenter, runtime: Runtime) -> MapSource | None:

@@ -80,7 +80,7 @@ def fit_probe(
         for start in range(0, len(pictures), BATCH):
             parts.append(model.fine_features(pictures[start : start + BATCH]))
             advance(len(parts[-1]))
-    features, truths = torch.cat(parts), torch.from_numpy(np.stack(drawn.truths))
+    features, truths = torch.cat(parts), torch.from_numpy(drawn.stacked())
     targets = torch.zeros(len(features), truths.shape[1], *features.shape[1:3])
     targets[: len(drawn)] = average_pooled(truths.float(), features.shape[1:3])
 
@@ -124,8 +124,8 @@ def fit_probe(
 def _affordable(drawn: TrueMasks, values_of_an_image: int, has_cases: bool) -> TrueMasks:
     """Return as many of the masks as fit the limits of time and memory, beginning with those of rare structures."""
     most = min(_MOST_IMAGES, max(2 * _FEWEST_SLICES, _MOST_VALUES // values_of_an_image))
-    of_cases = groupby(zip(drawn.rows, drawn.truths, strict=True), itemgetter(0))
-    present = np.stack([np.any([truth.any(axis=(1, 2)) for _, truth in pairs], axis=0) for _, pairs in of_cases])
+    of_cases = groupby(zip(drawn.rows, drawn.present, strict=True), itemgetter(0))
+    present = np.stack([np.any([shown for _, shown in pairs], axis=0) for _, pairs in of_cases])
     order = np.random.default_rng(0).permutation(len(present))
     examples = [case for has in present[order].T for case in order[has][:3]]
     cases = [*dict.fromkeys([*examples, *order])][: most // _FEWEST_SLICES if has_cases else most]
@@ -135,7 +135,7 @@ def _affordable(drawn: TrueMasks, values_of_an_image: int, has_cases: bool) -> T
 def _folds(drawn: TrueMasks, groups: np.ndarray) -> np.ndarray:
     """Return each image's fold. The groups with an object are dealt first, and all are 0 if there is only one such."""
     of_images = groups[drawn.rows]
-    with_object = dict.fromkeys(of_images[[bool(truth.any()) for truth in drawn.truths]].tolist())
+    with_object = dict.fromkeys(of_images[drawn.present.any(axis=1)].tolist())
     count = min(len(with_object), _MOST_FOLDS if len(drawn) <= 3 * _MOST_FOLDS else _MOST_FOLDS // 2)
     order = {group: place for place, group in enumerate(with_object | dict.fromkeys(of_images.tolist()))}
     return np.array([order[group] % max(1, count) for group in of_images.tolist()])

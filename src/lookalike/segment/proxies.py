@@ -32,9 +32,7 @@ def maps_of(source: MapSource, true_masks: TrueMasks, images: ImageCache, labels
     """Yield the source's maps (K, H, W) of each image that has one of the true masks, at the size of those masks."""
     with progress_bar("Choosing the threshold", len(true_masks)) as advance:
         for rows, batch in true_masks.batches(images):
-            yield from resized(
-                per_structure(source(batch, labels[rows].tolist())), true_masks.truths[0].shape[1:]
-            ).numpy()
+            yield from resized(per_structure(source(batch, labels[rows].tolist())), true_masks.regions[0].shape).numpy()
             advance(len(rows))
 
 

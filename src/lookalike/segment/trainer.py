@@ -171,7 +171,7 @@ class SegmenterTrainer:
 
         def target_of(pick: int) -> Tensor:
             if pick >= count:
-                return torch.from_numpy(self.drawn.truths[pick - count]).float()
+                return torch.from_numpy(self.drawn.truth(pick - count)).float()
             return proxy_masks(resized(maps[pick], self.size), proxies.record.threshold, self.settings.uncertain)
 
         def targets_of(picks: np.ndarray) -> Tensor:

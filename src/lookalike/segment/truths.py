@@ -18,20 +18,28 @@ from lookalike.data.dataset import Case, Dataset
 from lookalike.data.views import Views, read_pictures
 from lookalike.errors import LookalikeError, some_of
 from lookalike.io.mask_folders import NO_MASK, MaskFile, Masks, names_of_a_scan
-from lookalike.io.masks import Regions, UnusableMask, at_size, value_as_text
+from lookalike.io.masks import Regions, UnusableMask
 from lookalike.io.pictures import Picture
 from lookalike.io.placed_masks import PlacedMask, segmentations_by_series
 from lookalike.io.reader import UnreadableImage
-from lookalike.io.structures import Structure, check_regions, masks_of, structures_found, structures_shown_by
+from lookalike.io.structures import (
+    Structure,
+    check_nothing_is_mistaken,
+    check_regions,
+    key_as_text,
+    structures_found,
+    structures_listed_beside,
+    structures_shown_by,
+)
 from lookalike.io.volume_files import is_volume_file
 from lookalike.metrics.overlap import dice_of, overlap_by_threshold
 from lookalike.segment.accepted import AcceptedMask
+from lookalike.segment.packed import PackedRegions
 from lookalike.segment.slices import Slices, cached_slices
 
 BATCH = 16
 # A training keeps about this many slices of all volumes together, but never fewer of one volume than the second number.
 _MOST_SLICES, _FEWEST_SLICES_OF_A_CASE = 20_000, 24
-_MOST_MASKS = 60_000
 
 
 @dataclass(frozen=True)
@@ -60,11 +68,13 @@ class GroundTruth:
         flag: str = "--masks",
         among: Iterable[Case] | None = None,
         accepted: Mapping[str, Mapping[int, AcceptedMask]] | None = None,
+        chosen: bool = True,
     ) -> None:
         """Match the files in `folder` to the data set's cases, or only to the cases `among`.
 
         If `structures` is None, they are still to be found, and `read_masks` does that. `accepted` holds masks as
         `RunMasks.all_accepted` returns them. Such a mask comes before the same image's mask in the folder.
+        `chosen` says whether the user chose the structures. Only then is the rest of a mask surely background.
         """
         self.dataset, self.views, self.structures, self.sequence = dataset, views, structures, sequence
         self.unusable: dict[str, str] = {}
@@ -73,13 +83,18 @@ class GroundTruth:
         self.accepted, self._rows = accepted or {}, {case.path: row for row, case in enumerate(dataset.cases)}
         cases = list(dataset.cases if among is None else among)
         self._cases_in = Counter(case.path.parent for case in cases)
+        self._chosen = chosen or bool(folder and structures_listed_beside(folder))
         self.masks = None
         if folder:
             members = [file for case in cases if case.images for file in files_of(case.input)]
             self.masks = Masks(folder, [name for case in cases for name in self._names(case)], members, flag)
             names = [name for s in structures or () for name in (s.name, s.file_name) if not name.isdecimal()]
-            if names := self.masks.structures_in_names() if structures is None else names:
-                self.masks.expect(names)
+            if names or structures is None:
+                # A file of another name may hold a structure that would otherwise count as absent without a word.
+                found = self.masks.structures_in_names()
+                known = {name.casefold() for name in found}
+                has_all = structures and all(known & {s.name.casefold(), s.file_name.casefold()} for s in structures)
+                self.masks.expect(names if self._chosen and has_all else [*found, *names])
 
     def again(self, views: Views | None = None) -> "GroundTruth":
         """Return a copy that knows of no unusable mask yet, and that reduces images for `views` if those are given."""
@@ -187,8 +202,7 @@ class GroundTruth:
             return self.accepted[picture.digest][0].regions(self.structures or (), picture.size[::-1])
         if not self.masks:
             raise UnusableMask(NO_MASK)
-        self._check((regions := self.masks.read(picture.path, picture.size)).marked)
-        return regions
+        return self._assigned(self.masks.read(picture.path, picture.size))
 
     def _of_case(self, row: int, as_files: bool) -> Iterator[Outlined]:
         case = self.dataset.cases[row]
@@ -224,13 +238,14 @@ class GroundTruth:
                 placed.add_segmentation(file)
             else:
                 raise UnusableMask(f"{file.name} is a single picture, but the case is a volume")
-        self._check(placed.keys)
+        wanted = self._wanted(placed.keys)
         for index in range(len(slices)):
             marked: dict[str | int, np.ndarray] = {}
             for labels, keys in placed.layers:
                 plane = slices.plane(labels, index)
                 for label in np.unique(plane[plane > 0]).tolist():
-                    marked[keys[label]] = marked.get(keys[label], False) | (plane == label)
+                    if keys[label] in wanted:
+                        marked[keys[label]] = marked.get(keys[label], False) | (plane == label)
             number = index if as_files else slices.numbers[index]
             yield Outlined(row, number, partial(slices.image, index), Regions(slices.mask_size(index), marked))
 
@@ -246,17 +261,24 @@ class GroundTruth:
                     if str(error) != NO_MASK:
                         raise
                 else:
-                    self._check(regions.marked)
                     count += 1
-                    yield Outlined(row, slices.numbers[index], image.copy, regions)
+                    yield Outlined(row, slices.numbers[index], image.copy, self._assigned(regions))
         if not count:
             raise UnusableMask("it is neither one volume, nor made of images that each have a mask file")
 
-    def _check(self, keys: Iterable[str | int]) -> None:
-        if self.structures is not None:
-            check_regions(keys := list(keys), self.structures)
-            others = (key for key in keys if not structures_shown_by(key, keys, self.structures))
-            self.unassigned |= {key if isinstance(key, str) else value_as_text(key) for key in others}
+    def _assigned(self, regions: Regions) -> Regions:
+        return Regions(regions.shape, {key: regions.marked[key] for key in self._wanted([*regions.marked])})
+
+    def _wanted(self, keys: list[str | int]) -> list[str | int]:
+        """Check the regions of a whole mask, and return those that show a structure."""
+        if self.structures is None:
+            return keys
+        check_regions(keys, self.structures)
+        if not self._chosen:
+            check_nothing_is_mistaken(keys, self.structures)
+        wanted = [key for key in keys if structures_shown_by(key, keys, self.structures)]
+        self.unassigned |= {key_as_text(key) for key in keys if key not in wanted}
+        return wanted
 
 
 @dataclass(frozen=True)
@@ -267,10 +289,10 @@ class TrueMasks:
     """Each image's row in the data set."""
     numbers: list[int] = field(default_factory=list)
     """Each image's number in the image cache."""
-    truths: list[np.ndarray] = field(default_factory=list)
-    """Each image's masks, as booleans (K, H, W)."""
+    regions: list[PackedRegions] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
     """How many slices of its volume each image stands for. Only some slices of a large volume are kept."""
+    structures: Sequence[Structure] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -279,9 +301,37 @@ class TrueMasks:
     def cases(self) -> list[int]:
         return list(dict.fromkeys(self.rows))
 
+    @cached_property
+    def present(self) -> np.ndarray:
+        """Whether each image shows each structure, as booleans (N, K)."""
+        present = [regions.present(self.structures) for regions in self.regions]
+        return np.array(present, bool).reshape(len(self), len(self.structures) or 1)
+
+    def truth(self, place: int) -> np.ndarray:
+        """Return one image's masks, as booleans (K, H, W)."""
+        return self.regions[place].masks(self.structures)
+
+    def stacked(self) -> np.ndarray:
+        """Return all masks as booleans (N, K, H, W), which takes much memory unless the images are few."""
+        return np.stack([self.truth(place) for place in range(len(self))])
+
+    def bits(self) -> Iterator[bytes]:
+        """Yield the bits of `stacked` in parts, for a hash. Eight images always fill whole bytes."""
+        for start in range(0, len(self), 8):
+            yield np.packbits(self.at(range(len(self))[start : start + 8]).stacked()).tobytes()
+
+    def with_object(self) -> "TrueMasks":
+        return self.at(np.flatnonzero(self.present.any(axis=1)))
+
     def at(self, places: Iterable[int]) -> "TrueMasks":
         places = list(places)
-        return TrueMasks(*([values[place] for place in places] for values in vars(self).values()))
+        return TrueMasks(
+            [self.rows[place] for place in places],
+            [self.numbers[place] for place in places],
+            [self.regions[place] for place in places],
+            [self.weights[place] for place in places],
+            self.structures,
+        )
 
     def of_cases(self, rows: Iterable[int]) -> "TrueMasks":
         return self.at(np.flatnonzero(np.isin(self.rows, list(rows))))
@@ -290,7 +340,7 @@ class TrueMasks:
         """Return at most `most` images of each case. Two thirds of them show an object, if so many do."""
         places, weights = [], []
         for _, of_case in groupby(range(len(self)), self.rows.__getitem__):
-            for place, factor in _spread([*of_case], lambda place: self.truths[place].any(), most):
+            for place, factor in _spread([*of_case], lambda place: self.regions[place].keys, most):
                 places.append(place)
                 weights.append(factor * self.weights[place])
         return replace(self.at(places), weights=weights)
@@ -307,7 +357,8 @@ class TrueMasks:
         Return the Dice of each case and structure (N, K, T), and whether the case has that structure (N, K).
         """
         counts: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(1))
-        for row, weight, values, truths in zip(self.rows, self.weights, maps, self.truths, strict=True):
+        for place, (row, weight, values) in enumerate(zip(self.rows, self.weights, maps, strict=True)):
+            truths = self.truth(place)
             counts[row] = counts[row] + weight * np.stack(list(map(overlap_by_threshold, values, truths)))
         stacked = np.stack(list(counts.values()))
         return dice_of(stacked), stacked[:, :, 0, 2] > 0
@@ -328,14 +379,18 @@ def _spread(places: list[int], shows_object: Callable[[int], object], most: int)
 def read_masks(truths: GroundTruth, rows: Sequence[int], images: ImageCache, size: Sequence[int]) -> TrueMasks:
     """Read the true masks of these rows and resize them to `size`. If the structures are still open, settle them."""
     most = max(_FEWEST_SLICES_OF_A_CASE, _MOST_SLICES // max(1, len(rows)))
-    kept: dict[int, list[tuple[int, Regions, float]]] = {}
+    kept: dict[int, list[tuple[int, PackedRegions, float]]] = {}
     keys: dict[int, set[str | int]] = {}
     with progress_bar("Reading masks", len(rows)) as advance:
         for row, of_case in groupby(truths.each(rows), lambda outlined: outlined.row):
             numbers = cached_slices(images, row, truths.sequence)
-            small = {numbers[one.number]: _resized(one.regions, size) for one in of_case if one.number in numbers}
-            keys[row] = {key for regions in small.values() for key in regions.marked}
-            shown = {number for number, regions in small.items() if regions.union().any()}
+            small = {
+                numbers[one.number]: PackedRegions.at_size(one.regions, size)
+                for one in of_case
+                if one.number in numbers
+            }
+            keys[row] = {key for regions in small.values() for key in regions.keys}
+            shown = {number for number, regions in small.items() if regions.keys}
             kept[row] = [
                 (number, small[number], weight) for number, weight in _spread([*small], shown.__contains__, most)
             ]
@@ -348,18 +403,8 @@ def read_masks(truths: GroundTruth, rows: Sequence[int], images: ImageCache, siz
                 check_regions(keys[row], truths.structures)
             except UnusableMask as error:
                 truths.refuse(row, error)
-    # Every kept slice gets a mask for every structure, so fewer slices are kept if there are many structures.
-    most, entries = (
-        max(_FEWEST_SLICES_OF_A_CASE // 4, _MOST_MASKS // max(1, len(rows)) // (len(truths.structures) or 1)),
-        [],
-    )
-    for row in truths.usable(kept):
-        slices = kept.pop(row)
-        shown = {place for place, (_, regions, _) in enumerate(slices) if regions.union().any()}
-        for place, factor in _spread([*range(len(slices))], shown.__contains__, most):
-            number, regions, weight = slices[place]
-            entries.append((row, number, masks_of(regions, truths.structures), factor * weight))
-    return TrueMasks(*map(list, zip(*entries, strict=True)))
+    entries = [(row, *entry) for row in truths.usable(kept) for entry in kept[row]]
+    return replace(TrueMasks(*map(list, zip(*entries, strict=True))), structures=tuple(truths.structures))
 
 
 def sample_of_masks(
@@ -369,9 +414,3 @@ def sample_of_masks(
     masks = read_masks(truths, sorted(truths.listed(np.random.default_rng(0).permutation(rows))[:most]), images, size)
     truths.tell_unusable(len(masks), f"{split} images")
     return masks
-
-
-def _resized(regions: Regions, size: Sequence[int]) -> Regions:
-    """Resize the regions. One that is too small for this size keeps a pixel, so that it is not taken to be absent."""
-    covers = {key: at_size(mask, size) for key, mask in regions.marked.items()}
-    return Regions(tuple(size), {key: (c > 0.5) | ((c == c.max()) & (c > 0)) for key, c in covers.items()})
