@@ -191,7 +191,8 @@ class Explanation:
             concept. These shares are not included in `parts_a`.
         peak_a: If `a` is a volume, the voxel that contributes most. It has the `number` and `title` of its slice, its
             `voxel` indices in the file, and its `position` in RAS millimetres. `concentration` is the share of all
-            positive contributions that the strongest 2% of the volume hold, and from 0.2 on the region `stands_out`.
+            positive contributions that the strongest 2% of the volume hold, or of the negative ones if those weigh
+            more. From 0.2 on the region `stands_out`.
         peak_b: The same for `b`.
     """
 

@@ -105,6 +105,13 @@ def test_each_plane_puts_its_evidence_where_the_voxels_are(codes, plane, tmp_pat
     assert peak["position"] == pytest.approx(nibabel.affines.apply_affine(image.affine, peak["voxel"]))
 
 
+@pytest.mark.parametrize(("spot", "stands_out"), [(3, False), (300, True)])
+def test_a_spot_stands_out_only_if_it_weighs_against_the_rest(tmp_path, spot, stands_out):
+    maps = np.full((32, 4, 4), -1.0)
+    maps[5, 1, 1] = spot
+    assert VolumeMap.of(opened(tmp_path / "a.nii"), maps, maps.sum(axis=(1, 2)), WHOLE).stands_out == stands_out
+
+
 def test_an_even_map_has_no_region_that_stands_out(tmp_path):
     maps = np.random.default_rng(0).uniform(0.5, 1.5, (32, 4, 4))
     assert not VolumeMap.of(opened(tmp_path / "a.nii"), maps, maps.sum(axis=(1, 2)), WHOLE).stands_out

@@ -129,9 +129,14 @@ class VolumeMap:
 
     @property
     def concentration(self) -> float:
-        """The share of all positive contributions that the strongest 2% of the volume hold."""
-        positive = np.sort(self._survey[1].clip(0), axis=None)
-        return float(positive[-max(1, round(_STRONGEST_SHARE * len(positive))) :].sum() / max(positive.sum(), 1e-30))
+        """The share of all positive contributions that the strongest 2% of the volume hold.
+
+        If the negative contributions weigh more, it is a share of those, so that a faint spot in them counts little.
+        """
+        values = self._survey[1]
+        positive, against = np.sort(values.clip(0), axis=None), -values.clip(None, 0).sum()
+        strongest = positive[-max(1, round(_STRONGEST_SHARE * len(positive))) :].sum()
+        return float(strongest / max(positive.sum(), against, 1e-30))
 
     @property
     def stands_out(self) -> bool:
