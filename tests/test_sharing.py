@@ -19,8 +19,11 @@ from test_privacy import SECRET, tagged
 from volumes import body, write_series
 
 import lookalike
+from lookalike.data.class_names import ClassNames
+from lookalike.data.patients import pseudonym
 from lookalike.errors import LookalikeError
-from lookalike.gallery.store import Gallery
+from lookalike.gallery.naming import naming_labels
+from lookalike.gallery.store import Gallery, GalleryCase
 from lookalike.prediction.predictor import Predictor
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
@@ -65,6 +68,7 @@ def owner(segmented_run, tmp_path_factory):
     with client_of(run, edit=True) as client:
         for label in (SECRET, "corrected"):
             assert client.post("/api/labels", json={"ids": [first.id], "label": label}).is_success
+    ClassNames([("plain", "Plain skin"), (SECRET, "A label of no case")]).write(run / "model")
     (run / "model/notes.json").write_text(f'"{SECRET}"')
 
     result = model.share(folder / "copy", keep_columns=["Age"])
@@ -107,6 +111,7 @@ def test_a_copy_has_the_whole_model_and_no_other_record(owner):
     for part in ("model", "segmenter"):
         ours, theirs = ({path.name for path in (run / part).iterdir()} for run in (owner.run, owner.copy))
         assert theirs == ours - {"notes.json"}
+    assert ClassNames.read(owner.copy / "model")("plain") == "Plain skin"
     assert not list(owner.run.rglob("*.partial*"))
     assert not any(gallery_of(owner.blind).contents([case.id for case in gallery_of(owner.blind).cases()])[1])
 
@@ -191,6 +196,34 @@ def test_labels_that_name_patients_are_refused(own_run, tmp_path):
     gallery.put(cases, *gallery.contents([case.id for case in cases]))
     with pytest.raises(LookalikeError, match="labels seem to be ids"):
         lookalike.load(own_run).share(tmp_path / "copy")
+
+
+def test_classes_that_name_patients_are_refused_though_the_gallery_has_other_labels(own_run, command, tmp_path):
+    write_csv(own_run / "split.csv", [row | {"group": row["label"]} for row in read_csv(own_run / "split.csv")])
+    gallery = gallery_of(own_run)
+    cases = [replace(case, label="benign") for case in gallery.cases()]
+    gallery.put(cases, *gallery.contents([case.id for case in cases]))
+    command("share", own_run, "-o", tmp_path / "copy").refused("labels seem to be ids", "plain")
+
+
+@pytest.mark.parametrize(
+    ("labels", "groups", "expected"),
+    [
+        (["mel", "nv", "P0042"], ["P0040", "P0041", "P0042"], {"P0042"}),
+        (["patient_7", "mel"], [""] * 2, {"patient_7"}),
+        (ids := [f"AB{number:03}" for number in range(13)], [""] * 13, set(ids)),
+        (names := ["Smith", "Jones", "Wu", "Rossi", "Khan"], list("abcde"), set(names)),
+        (["0", "1", "2"] * 4, list(map(str, range(1, 13))), set()),
+        (["C439", "C440", "D225", "grade 3", "T1a"] * 2, list("abcdefghij"), set()),
+        ([f"class{number:03}" for number in range(20)], [""] * 20, set()),
+        (["1.5", "2.25", "30.5", "4.5", "5.5"], ["305", *"bcde"], set()),
+    ],
+)
+@pytest.mark.parametrize("stored", [str, pseudonym])
+def test_which_labels_count_as_ids(labels, groups, expected, stored):
+    pairs = enumerate(zip(labels, groups, strict=True))
+    cases = [GalleryCase(f"/image-{number}.png", label, group and stored(group)) for number, (label, group) in pairs]
+    assert naming_labels(set(labels), cases) == expected
 
 
 def test_only_an_unchanged_copy_is_replaced(own_run, finished_run, command, tmp_path):

@@ -12,26 +12,27 @@ from lookalike.api.opening import ensure_graph
 from lookalike.config.request import data_settings_of, request_for_model
 from lookalike.config.settings import write_config
 from lookalike.console import warn
+from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
 from lookalike.data.settings import DataSettings
-from lookalike.data.split_file import write_split
+from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.evaluation.reliability import useless_model_notes
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.maintenance import require_hard_links
-from lookalike.gallery.sharing import copy_gallery, refuse_naming_labels, with_columns
+from lookalike.gallery.sharing import checked_classes, copy_gallery, with_columns
 from lookalike.gallery.stale import renew_if_stale
 from lookalike.inference.encoder import Encoder
 from lookalike.prediction.predictor import Predictor
-from lookalike.segment.prediction import ensure_segmenter_graph
+from lookalike.segment.prediction import ensure_segmenter_graph, read_segmenter_description
 from lookalike.settings import updated
 from lookalike.storage.atomic import atomic_path, replacing_folder, scratch_folder
 from lookalike.storage.manifest import Manifest
-from lookalike.storage.run_folder import CACHE_RECORD, CLASS_NAMES, LOCK, RunFolder, locked
+from lookalike.storage.run_folder import CACHE_RECORD, LOCK, RunFolder, locked
 from lookalike.storage.shared_cases import number_cases
 
 # Only these files of `model/` and `segmenter/` are copied, since anything else there was put there by a user.
-_MODEL_FILES = ("model.json", "segmenter.json", "weights.safetensors", "graph.json", "graph.onnx", CLASS_NAMES)
+_MODEL_FILES = ("model.json", "segmenter.json", "weights.safetensors", "graph.json", "graph.onnx")
 _PIXEL_WARNING = (
     "The previews show the images' pixels, including any name, date or id that is burnt into them. Look through the "
     "copy with `lookalike serve` before you pass it on, or leave the previews out with --no-previews."
@@ -68,7 +69,7 @@ def share(
         gallery.refuse_during_removal()
         if not (cases := with_columns(gallery, gallery.cases(), columns)):
             raise LookalikeError(f"The gallery of {run.path} is empty. Fill it with `lookalike index`.")
-        refuse_naming_labels(cases, model.label_kind, data_settings_of(run.path).label)
+        labels = checked_classes(cases, read_split(run.split).cases, model, data_settings_of(run.path).label)
         predictor = predictor_to_pass_on(run, encoder, "The copy will search, but not predict.")
         kept = list(cases[0].columns)
         require_hard_links(run.path)
@@ -77,6 +78,9 @@ def share(
         with scratch_folder(run.gallery) as scratch:
             copy = RunFolder(scratch)
             _write_records(run, copy, encoder, predictor, kept)
+            # The user's table of full names may list other labels too.
+            if names := ClassNames(ClassNames.read(run.model).of(labels).items()):
+                names.write(copy.model)
             copy_gallery(gallery, encoder, numbered, copy.gallery, previews)
             _check_target(run, target, overwrite)
             with replacing_folder(target.path) as temporary:
@@ -87,9 +91,11 @@ def share(
         warn(
             f"The model names these sequences as the files do, so check that they name nobody: {', '.join(sequences)}."
         )
+    if run.segmenter.exists() and (structures := read_segmenter_description(run.segmenter).structures):
+        names_of_structures = ", ".join(structure.name for structure in structures)
+        warn(f"The segmenter names these structures, so check that they name nobody: {names_of_structures}.")
     if previews:
         warn(_PIXEL_WARNING)
-    labels = {*model.classes, *model.label_kind.named(case.label for case in cases)}
     return SharedCopy(str(out), len(cases), model.label_kind.in_order(labels), kept, previews, str(run.shared_cases))
 
 

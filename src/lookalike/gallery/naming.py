@@ -1,13 +1,14 @@
-"""Finding the kept columns that would reveal a group id, a file name or a folder name when names are hidden."""
+"""Finding the kept columns and the labels that would reveal a group id, a file name or a folder name."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from pathlib import PurePath
 from unicodedata import normalize
 
 from lookalike.data.dataset import split_named
 from lookalike.data.patients import WORD, key_mark, known_forms, spans_of
+from lookalike.data.tables.ids import hash_kind_of_title, repeats_the_classes
 from lookalike.gallery.store import GalleryCase
 
 _MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
@@ -19,6 +20,8 @@ _PLACEHOLDERS = {"unknown", "missing"}
 _DISTINCTIVE_LENGTH, _DISTINCTIVE_DIGITS = 5, 7
 _FOLDERS_UP = 3
 _MOST_CATEGORIES = 12
+_FEWEST_IDS = 5
+_SERIAL = re.compile(r"(\D*)(\d+)")
 
 
 def naming_columns(cases: Sequence[GalleryCase]) -> set[str]:
@@ -52,16 +55,52 @@ def naming_columns(cases: Sequence[GalleryCase]) -> set[str]:
     }
 
 
-def labels_are_names(cases: Sequence[GalleryCase]) -> bool:
-    """Return whether most labels repeat their case's group or file name, as the names of patients' folders do."""
+def naming_labels(classes: Set[str], *listings: Sequence[GalleryCase]) -> set[str]:
+    """Return the names of classes that seem to be ids, as they are if each patient's folder was read as a class.
+
+    `listings` are the lists of cases that carry the labels. Each is judged alone, so that many harmless labels in one
+    cannot hide the ids in another.
+    """
+    groups = {case.group for cases in listings for case in cases} - {""}
+    # A short label such as `1` equals some patient's id by chance.
+    distinctive = {name for name in classes if _is_like_an_id(_letters_and_digits(name)) and not _is_decimal(name)}
+    plain = {_letters_and_digits(group) for group in groups}
+    naming = {name for name in distinctive if _letters_and_digits(name) in plain}
+    naming |= {*known_forms(distinctive, set(filter(key_mark, groups))), *filter(key_mark, classes)}
+    return naming.union(_serial_ids(classes), *map(_labels_that_repeat_names, listings))
+
+
+def _labels_that_repeat_names(cases: Sequence[GalleryCase]) -> set[str]:
+    """Return the labels if most repeat their case's group or file name, or if each belongs to one group of its own."""
     labelled = [case for case in cases if case.label]
-    hashed = known_forms({case.label for case in labelled}, {case.group for case in cases if key_mark(case.group)})
+    labels = {case.label for case in labelled}
+    hashed = known_forms(labels, {case.group for case in cases if key_mark(case.group)})
 
     def is_name(case: GalleryCase) -> bool:
         names = {_letters_and_digits(name) for name in (case.group, PurePath(case.path).stem) if name}
-        return case.label in hashed or bool(key_mark(case.label)) or _letters_and_digits(case.label) in names
+        return hashed.get(case.label) == case.group or _letters_and_digits(case.label) in names
 
-    return 2 * sum(map(is_name, labelled)) > len(labelled)
+    grouped = [case for case in labelled if case.group and not _is_decimal(case.label)]
+    one_for_each_group = len({case.label for case in grouped}) >= _FEWEST_IDS and repeats_the_classes(
+        [case.group for case in grouped], [case.label for case in grouped]
+    )
+    return labels if one_for_each_group or 2 * sum(map(is_name, labelled)) > len(labelled) else set()
+
+
+def _serial_ids(classes: Set[str]) -> set[str]:
+    """Return the names that have the form of ids: `patient7`, or more names such as `P017` than categories have."""
+    serials = [serial for serial in map(_SERIAL.fullmatch, classes) if serial]
+    long_numbers = defaultdict(set)
+    for serial in serials:
+        if len(serial[2]) >= 3 and not serial[1].casefold().startswith("class"):
+            long_numbers[serial[1]].add(serial[0])
+    # Diagnostic codes such as `C439` have several prefixes, and fewer names under each.
+    numbered = (names for names in long_numbers.values() if len(names) > max(_MOST_CATEGORIES, len(classes) / 2))
+    return {serial[0] for serial in serials if hash_kind_of_title(serial[1])}.union(*numbered)
+
+
+def _is_decimal(name: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\d*[.,]\d+", name))
 
 
 def _names_of(case: GalleryCase, common_folders: set[str]) -> set[str]:

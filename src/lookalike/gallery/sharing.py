@@ -17,14 +17,15 @@ from PIL import Image
 
 from lookalike.console import progress_bar, warn
 from lookalike.data.cases import OWN_FILE
-from lookalike.data.labels import LabelKind
+from lookalike.data.dataset import Case
 from lookalike.data.tables.ids import id_columns
 from lookalike.errors import LookalikeError, counted, some_of
-from lookalike.gallery.naming import labels_are_names, naming_columns
+from lookalike.gallery.naming import naming_columns, naming_labels
 from lookalike.gallery.nearest import update_index
 from lookalike.gallery.stale import stale_cases
 from lookalike.gallery.store import Gallery, GalleryCase
 from lookalike.gallery.updating import transactions
+from lookalike.inference.description import Description
 from lookalike.inference.encoded import Encoded, Parts
 from lookalike.inference.encoder import Encoder
 from lookalike.io.pictures import as_jpeg
@@ -69,14 +70,23 @@ def _has_a_text_for_each_group(cases: Sequence[GalleryCase], title: str) -> bool
     return 2 * len(values) > len({case.group or case.path for case in cases})
 
 
-def refuse_naming_labels(cases: Sequence[GalleryCase], kind: LabelKind, column: str | None) -> None:
-    """Raise an error if the labels, which came from the table's `column` if there was one, are names or ids."""
-    classes = set(kind.named(case.label for case in cases))
-    if (column and _is_id_column(column, classes)) or labels_are_names(cases):
+def checked_classes(
+    cases: Sequence[GalleryCase], split: Sequence[Case], model: Description, column: str | None
+) -> set[str]:
+    """Return the classes that a copy of these cases and this model would name. Raise an error if some are ids.
+
+    The model keeps the names of its classes whatever has become of the gallery's labels, so they are judged by the
+    run's `split` too. `column` is the table's column that the labels came from, if there was one.
+    """
+    classes = {*model.classes, *model.label_kind.named(case.label for case in cases)}
+    trained_on = [GalleryCase(str(case.path), label=case.label, group=case.group) for case in split]
+    naming = naming_labels(classes, cases, trained_on) & classes.union(case.label for case in cases)
+    if naming := classes if column and _is_id_column(column, classes) else naming:
         raise LookalikeError(
-            f"A shared copy holds no names or ids, and this run's labels seem to be ids: {some_of(sorted(classes), 3)}"
+            f"A shared copy holds no names or ids, and this run's labels seem to be ids: {some_of(sorted(naming), 3)}"
             ". Make a run with other labels or with none, and share that."
         )
+    return classes
 
 
 def copy_gallery(
