@@ -28,6 +28,7 @@ from lookalike.prediction.predictor import Predictor
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.shared_cases import forget_shared
 from lookalike.storage.spreadsheet import read_csv, write_csv
 from lookalike.storage.versions import read_json
 
@@ -259,6 +260,35 @@ def test_a_patient_is_withdrawn_from_the_key_and_from_the_copy(own_run, command,
 
     lookalike.load(own_run).share(tmp_path / "later")
     assert {case.path for case in gallery_of(tmp_path / "later").cases()} == before.keys() - gone
+
+
+def test_a_withdrawal_reaches_cases_that_only_copies_hold(own_run, command, tmp_path, monkeypatch):
+    def index(names):
+        write_csv(tmp_path / "a.csv", [{"path": f"{name}.png", "patient_id": name[:-1]} for name in names])
+        model.index(tmp_path / "a.csv", group="patient_id", prune=True)
+
+    model, names = lookalike.load(own_run), ["P101a", "P101b", "P102a", "P103a"]
+    for number, name in enumerate(names):
+        scene(number).save(tmp_path / f"{name}.png")
+    index(names[1:])
+    model.share(tmp_path / "older")
+    index(names)
+    model.share(tmp_path / "newer")
+    index(names[3:])
+    numbers = {Path(path).stem: number for number, path in files_by_number(own_run).items()}
+    assert model.remove(cases=tmp_path / "P102a.png")["shared_as"] == [numbers["P102a"]]
+
+    def killed_after_forgetting(*arguments):
+        forget_shared(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("lookalike.api.upkeep.forget_shared", killed_after_forgetting)
+        model.remove(groups="P101")
+    assert (withdrawn := model.remove()["shared_as"]) == sorted([numbers["P101a"], numbers["P101b"]])
+    assert pseudonym("P101") not in (own_run / "shared-cases.csv").read_text()
+    assert lookalike.load(tmp_path / "older").remove(cases=withdrawn)["removed"] == [numbers["P101b"]]
+    command("remove", tmp_path / "older", "--case", withdrawn[0]).refused("no case")
 
 
 def test_a_colleague_adds_images_and_a_misread_case_has_no_preview(own_run, command, tmp_path):

@@ -73,7 +73,8 @@ def share(
         predictor = predictor_to_pass_on(run, encoder, "The copy will search, but not predict.")
         kept = list(cases[0].columns)
         require_hard_links(run.path)
-        numbered = dict(zip(number_cases(run, [(case.path, case.digest) for case in cases]), cases, strict=True))
+        numbers = number_cases(run, [(case.path, case.digest, case.group) for case in cases])
+        numbered = dict(zip(numbers, cases, strict=True))
         # The copy is built inside the run, because LanceDB cannot write to the file system of most USB drives.
         with scratch_folder(run.gallery) as scratch:
             copy = RunFolder(scratch)

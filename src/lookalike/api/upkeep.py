@@ -31,7 +31,7 @@ from lookalike.storage.label_log import LabelLog
 from lookalike.storage.manifest import Manifest, Withdrawal
 from lookalike.storage.mask_log import forget_masks
 from lookalike.storage.run_folder import RunFolder, drop_stored_mask_names, locked
-from lookalike.storage.shared_cases import forget_shared, move_shared, shared_among
+from lookalike.storage.shared_cases import forget_shared, move_shared
 from lookalike.storage.versions import read_json
 
 
@@ -72,7 +72,7 @@ def remove(
             manifest.withdrawing or Withdrawal(),
         )
         gallery_cases = [] if gallery is None else gallery.cases()
-        withdrawal = find_withdrawal(groups, paths, gallery_cases, split_cases, manifest.skipped, unfinished)
+        withdrawal = find_withdrawal(run, groups, paths, gallery_cases, split_cases, manifest.skipped, unfinished)
         warn_of_mixed_groups(withdrawal.groups, ((case.group, case.sources) for case in gallery_cases))
         is_recorded = bool(withdrawal.splits) or _is_mentioned(withdrawal, manifest)
         stale = _stale_outputs(run, is_recorded)
@@ -81,7 +81,7 @@ def remove(
             withdrawal.copies,
             [output.relative_to(run.path).as_posix() for output in stale],
             *_count_uses(withdrawal, run, encoder),
-            shared_among(run, set(withdrawal.paths), set(withdrawal.digests)),
+            withdrawal.shared_as,
         )
         if dry_run:
             return removal

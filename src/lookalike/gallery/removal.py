@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 
+from lookalike.console import note
 from lookalike.data.cases import files_of
 from lookalike.data.dataset import Case
 from lookalike.data.patients import key_mark, pseudonym
@@ -23,9 +24,11 @@ from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Withdrawal
 from lookalike.storage.run_folder import RunFolder, caches_holding
+from lookalike.storage.shared_cases import is_case_number, shared_among, shared_images
 
 
 def find_withdrawal(
+    run: RunFolder,
     groups: Sequence[str],
     paths: Sequence[str | Path],
     cases: Sequence[GalleryCase],
@@ -37,26 +40,37 @@ def find_withdrawal(
 
     `cases` come from the gallery and `samples` from the run's split. `skipped` are unreadable files, which the run
     knows only by name. `begun` is the removal that a killed command left unfinished, and is included in the result.
+    The images of shared copies are searched too, since the run may have dropped them after it was shared.
     """
     images = [
         *samples,
         *(Case(Path(case.path), group=case.group, digest=case.digest, images=case.images) for case in cases),
+        *(Case(Path(path), group=group, digest=digest) for path, digest, group in shared_images(run)),
     ]
     known_groups = {image.group for image in images}.union(begun.groups) - {""}
     known_paths = {str(image.path) for image in images}.union(skipped, begun.paths)
     matched_groups = {name: groups_named(name, known_groups) for name in groups}
     matched_paths = _paths_named(paths, known_paths, images)
+    if any(matched_paths.values()):
+        # The owner sends the same numbers to everybody, and an older or a newer copy holds only some of them.
+        absent = [path for path, matches in matched_paths.items() if not matches and is_case_number(Path(path).name)]
+        matched_paths = {path: matches for path, matches in matched_paths.items() if path not in absent}
+        if absent:
+            note(f"This copy does not hold {some_of(Path(path).name for path in absent)}.")
     _refuse_unknown(matched_groups, matched_paths, known_groups, known_paths)
 
     chosen = set(begun.groups).union(*matched_groups.values())
     named = {str(image.path) for image in images if image.group in chosen}.union(*matched_paths.values())
     to_erase = _with_copies(named.union(begun.paths), set(begun.digests), images)
+    all_paths = named.union(begun.paths, (str(image.path) for image in to_erase))
+    digests = {image.digest for image in to_erase}.union(begun.digests) - {""}
     return Withdrawal(
-        paths=sorted(named.union(begun.paths, (str(image.path) for image in to_erase))),
-        digests=sorted({image.digest for image in to_erase}.union(begun.digests) - {""}),
+        paths=sorted(all_paths),
+        digests=sorted(digests),
         groups=sorted(chosen),
         copies=sorted({str(image.path) for image in to_erase}.difference(named, begun.paths).union(begun.copies)),
         splits=begun.splits | {str(image.path): image.split for image in to_erase if image.split},
+        shared_as=sorted({*begun.shared_as, *shared_among(run, all_paths, digests)}),
     )
 
 

@@ -56,6 +56,8 @@ class Withdrawal:
     """The paths that the user did not name, but that show the same picture as an image that the user named."""
     splits: dict[str, str] = field(default_factory=dict)
     """The split of each path that the run's `split.csv` lists."""
+    shared_as: list[str] = field(default_factory=list)
+    """The numbers that the images have in shared copies of the run."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The owner's key to shared copies: the table `shared-cases.csv`, which says which file each case number stands for.
 
 The table stays in the owner's run. A case keeps its number in every copy, and no number is ever given out twice.
+It also has each case's group, so that a withdrawal finds the cases that the run itself no longer holds.
 """
 
 import csv
@@ -13,7 +14,7 @@ from lookalike.errors import LookalikeError
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import read_csv, write_csv
 
-_COLUMNS = ("case", "path", "digest")
+_COLUMNS = ("case", "path", "digest", "group")
 _CASE_NAME = re.compile(r"case-\d+")
 _FEWEST_DIGITS = 6
 
@@ -23,25 +24,35 @@ def is_case_number(name: str | Path) -> bool:
     return bool(_CASE_NAME.fullmatch(str(name)))
 
 
-def number_cases(run: RunFolder, cases: Sequence[tuple[str, str]]) -> list[str]:
-    """Return the number of each case, given as its path and digest, and record the numbers that are new.
+def number_cases(run: RunFolder, cases: Sequence[tuple[str, str, str]]) -> list[str]:
+    """Return the number of each case, given as its path, digest and group, and record the numbers that are new.
 
     The numbers come from the system's source of randomness and never from a seed, so that they reveal nothing about
     the files' names, or about the order in which the files were indexed. The caller must hold the run's lock.
     """
     rows = _read(run)
-    known, taken = {(row["path"], row["digest"]): row["case"] for row in rows}, {row["case"] for row in rows}
-    new = [case for case in cases if case not in known]
+    known, taken = {(row["path"], row["digest"]): row for row in rows}, {row["case"] for row in rows}
+    new = [(path, digest) for path, digest, _ in cases if (path, digest) not in known]
     lowest = 10 ** max(_FEWEST_DIGITS - 1, len(str(len(rows) + len(new))))
     for case in new:
         while (number := f"case-{lowest + secrets.randbelow(9 * lowest)}") in taken:
             pass
         taken.add(number)
-        known[case] = number
-        rows.append(dict(zip(_COLUMNS, (number, *case), strict=True)))
-    if new:
+        known[case] = dict(zip(_COLUMNS, (number, *case, ""), strict=True))
+        rows.append(known[case])
+    regrouped = [
+        (row, group) for path, digest, group in cases if group not in ("", (row := known[path, digest])["group"])
+    ]
+    for row, group in regrouped:
+        row["group"] = group
+    if new or regrouped:
         write_csv(run.shared_cases, sorted(rows, key=lambda row: row["case"]))
-    return [known[case] for case in cases]
+    return [known[path, digest]["case"] for path, digest, _ in cases]
+
+
+def shared_images(run: RunFolder) -> list[tuple[str, str, str]]:
+    """Return the path, digest and group of every case that has been shared and not withdrawn."""
+    return [(row["path"], row["digest"], row["group"]) for row in _read(run) if row["path"]]
 
 
 def shared_among(run: RunFolder, paths: Set[str], digests: Set[str]) -> list[str]:
@@ -50,9 +61,9 @@ def shared_among(run: RunFolder, paths: Set[str], digests: Set[str]) -> list[str
 
 
 def forget_shared(run: RunFolder, numbers: Set[str]) -> None:
-    """Erase the paths and digests of these cases from the table. The numbers stay, so that they are not used again."""
+    """Erase these cases from the table. Only their numbers stay, so that they are not used again."""
     if numbers:
-        erased = {"path": "", "digest": ""}
+        erased = dict.fromkeys(_COLUMNS[1:], "")
         write_csv(run.shared_cases, [row | erased if row["case"] in numbers else row for row in _read(run)])
 
 
