@@ -25,7 +25,7 @@ from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
 from lookalike.inference.graph import OUTPUT_NAMES, GraphBackend
 from lookalike.inference.runtime import has_bfloat16
-from lookalike.networks import feature_cache, saving
+from lookalike.networks import feature_cache, saving, tracing
 from lookalike.networks.backbones.own_module import remember
 from lookalike.networks.devices import choose_runtime
 from lookalike.networks.encoder import TorchBackend
@@ -147,6 +147,19 @@ def test_a_network_that_branches_on_its_image_runs_in_pytorch(tmp_path, capsys):
     assert "depends on the values" in capsys.readouterr().err
     assert isinstance(open_encoder(tmp_path / "model", "cpu").backend, TorchBackend)
     assert "depends on the values" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "fault", [MemoryError(), ImportError("no onnxscript"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+)
+def test_a_passing_fault_leaves_no_verdict(fault, own_run, monkeypatch, capsys):
+    def export(*arguments, dynamo, **options):
+        raise torch.onnx.OnnxExporterError("an unknown operation") if dynamo else fault
+
+    (own_run / "model/graph.json").unlink()
+    monkeypatch.setattr(tracing.torch.onnx, "export", export)
+    assert isinstance(open_encoder(own_run, "cpu").backend, TorchBackend)
+    assert "Until then" in capsys.readouterr().err and not (own_run / "model/graph.json").exists()
 
 
 @needs_bfloat16

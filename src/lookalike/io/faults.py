@@ -38,8 +38,12 @@ FIXES = {
     errno.ESTALE: _CHECK_DISK,
 }
 """The advice to give the user for each system error number that indicates a fault of the machine."""
-# Decoders that are written in C report a failed allocation in their own words.
-_NO_MEMORY = re.compile(r"out.of.memory|(insufficient|not enough) memory|Z_MEM_ERROR|can't start new thread", re.I)
+# Libraries that are written in C report a failed allocation in their own words.
+_NO_MEMORY = re.compile(
+    r"out.of.memory|(insufficient|not enough) memory|Z_MEM_ERROR|can't start new thread|bad.alloc"
+    r"|(can't|cannot|failed to) allocate (memory|\d+ bytes)",
+    re.I,
+)
 
 MAX_PIXELS = 80_000_000
 TOO_LARGE = f"more than {MAX_PIXELS // 10**6} megapixels"
@@ -50,7 +54,7 @@ _PIXELS_OF_A_SMALL_IMAGE = 2_000_000
 
 
 class PassingFault(LookalikeError):
-    """A file could not be read because of a temporary problem of the machine, such as a full disk."""
+    """A file could not be read, or a network traced, because of a temporary problem such as a full disk."""
 
 
 def is_intact_non_image(reason: str) -> bool:
@@ -64,15 +68,22 @@ def stop_if_passing(error: BaseException, path: Path) -> None:
     Call this before treating an error as damage to the file. Libraries wrap errors, so the error's causes are checked
     too.
     """
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, PassingFault):
-            raise cause
-        if diagnosis := _cause_and_fix(cause):
-            text = f"{diagnosis[0]}. {diagnosis[1]}, and try again."
-            message = Message.worded(f"Cannot read {path}: {text}", f"Cannot read a file: {text}")
-            raise PassingFault(message) from error
-        cause = cause.__cause__
+    if fault := next((cause for cause in _causes(error) if isinstance(cause, PassingFault)), None):
+        raise fault
+    if diagnosis := passing_fault_in(error):
+        text = f"{diagnosis[0]}. {diagnosis[1]}, and try again."
+        raise PassingFault(Message.worded(f"Cannot read {path}: {text}", f"Cannot read a file: {text}")) from error
+
+
+def passing_fault_in(error: BaseException) -> tuple[str, str] | None:
+    """Return a description and a remedy if the error, or one of its causes, is a problem of the machine."""
+    return next(filter(None, map(_cause_and_fix, _causes(error))), None)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
 
 
 def _cause_and_fix(error: BaseException) -> tuple[str, str] | None:

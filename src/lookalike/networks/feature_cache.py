@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +13,7 @@ from lookalike.cache.images import ImageCache
 from lookalike.console import muted, progress_bar, warn
 from lookalike.data.views import batch_size_for
 from lookalike.inference.runtime import Graph, GraphPrecision, has_bfloat16, images_at_once
+from lookalike.io.faults import PassingFault
 from lookalike.io.reader import READER_VERSION
 from lookalike.networks.devices import ResidentTensors, Runtime
 from lookalike.networks.distributed import ProcessGroup
@@ -215,7 +217,8 @@ class FeatureCache:
         from lookalike.networks.tracing import Calling, trace  # That module imports this one.
 
         weights = {name: tensor.contiguous().numpy() for name, tensor in self._frozen.state_dict().items()}
-        with muted():
+        content = b""
+        with muted(), suppress(PassingFault):
             module = Calling(self._frozen, lambda pixels: (self._frozen(pixels),))
             content = trace(module, self.images.views, ["features"], weights)
         return Graph(content, weights) if content else None

@@ -10,9 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from lookalike.console import note
 from lookalike.errors import LookalikeError
 from lookalike.inference.encoder import Encoder
 from lookalike.inference.graph import GraphBackend, SavedNetwork, StoredGraph
+from lookalike.io.faults import PassingFault
 from lookalike.storage.atomic import atomic_path
 
 if TYPE_CHECKING:
@@ -40,11 +42,16 @@ def graph_in(folder: Path, description_file: str, make: Callable[[SavedNetwork],
     """Return the graph of the network that is saved in the folder, or None if that network must run in PyTorch.
 
     If the folder has no graph of its weights, `make` traces one, and the graph is stored. A read-only folder gets none,
-    since it would have to be traced again at every use.
+    since it would have to be traced again at every use. After a passing fault nothing is stored, so that the next use
+    tries again.
     """
     saved = SavedNetwork.read(folder, description_file)
     if (stored := StoredGraph.read(folder, saved)) is None and os.access(folder, os.W_OK):
-        stored = make(saved)
+        try:
+            stored = make(saved)
+        except PassingFault as fault:
+            note(f"{fault} Until then the network runs in PyTorch.")
+            return None
         with suppress(LookalikeError):  # A graph that cannot be stored still serves this command.
             stored.write(folder)
     return stored if stored and stored.content else None

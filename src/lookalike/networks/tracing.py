@@ -5,7 +5,6 @@ import logging
 import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 from unittest.mock import patch
@@ -22,6 +21,7 @@ from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.inference.graph import OUTPUT_NAMES, OUTPUTS_WITHOUT_POSITIONS, SavedNetwork, StoredGraph
 from lookalike.inference.runtime import PIXELS, Graph
+from lookalike.io.faults import PassingFault, passing_fault_in
 from lookalike.networks.devices import without_tf32
 from lookalike.networks.encoder import TorchBackend
 from lookalike.networks.network import Network
@@ -44,13 +44,18 @@ def to_onnx(module: nn.Module, pixels: Tensor, output_names: Sequence[str], any_
     # The converters log warnings about their internals, which a user can do nothing about.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        if not any_batch:
-            with suppress(Exception):
+        passing: Exception | None = None
+        try:
+            if not any_batch:
                 return _by_older_converter(module.eval(), pixels, options)
+        except Exception as error:
+            passing = error if passing_fault_in(error) else None
         try:
             shapes = ({0: "batch"},) if any_batch else None
             program = torch.onnx.export(module.eval(), (pixels,), dynamic_shapes=shapes, dynamo=True, **options)
         except torch.onnx.OnnxExporterError as error:
+            if passing:  # The older converter may succeed another time.
+                raise passing from passing.__cause__
             cause = _first_line(error.__cause__ or error)
             raise LookalikeError(f"PyTorch cannot convert this model's backbone or head to ONNX: {cause}") from error
     assert program is not None
@@ -71,6 +76,7 @@ def trace(module: nn.Module, views: Views, output_names: Sequence[str], weights:
     """Return the content of an ONNX graph that computes the module's outputs for one image, given the `weights`.
 
     If the module cannot be converted, or the graph's outputs are not the module's, say so and return no bytes.
+    A problem of the machine, such as a lack of memory, says nothing about the module and raises `PassingFault`.
     """
     rng = np.random.default_rng(0)
     noise = rng.integers(256, size=(2, views.height, views.width, 3), dtype=np.uint8)
@@ -90,6 +96,8 @@ def trace(module: nn.Module, views: Views, output_names: Sequence[str], weights:
                 if output.shape != reference.shape or not np.abs(output - reference).max() <= limit:
                     raise LookalikeError(f"The graph's output {name!r} differs from PyTorch's.")
     except Exception as error:  # A user's own network can fail in any way, and so can the converter and the runtime.
+        if fault := passing_fault_in(error):
+            raise PassingFault(f"The network's graph could not be made: {fault[0]}. {fault[1]}.") from error
         note(f"This network will run in PyTorch, since it cannot be stored as a graph. {_first_line(error)}")
         return b""
     return content
