@@ -17,14 +17,16 @@ from safetensors.numpy import load_file, save_file
 from torch import nn
 
 import lookalike
-from lookalike.api.opening import ensure_graph, open_encoder, predictions_need_float32
+from lookalike.api import opening
+from lookalike.api.opening import ensure_graph, open_encoder
 from lookalike.cache.images import ImageCache
 from lookalike.evaluation import precision
+from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain import attribution_of, explain
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
 from lookalike.inference.graph import OUTPUT_NAMES, GraphBackend
-from lookalike.inference.runtime import has_bfloat16
+from lookalike.inference.runtime import Graph, has_bfloat16
 from lookalike.networks import feature_cache, saving, tracing
 from lookalike.networks.backbones.own_module import remember
 from lookalike.networks.devices import choose_runtime
@@ -187,17 +189,47 @@ def test_the_trial_decides_the_precision(least_kept, expected, own_run, monkeypa
     assert trial["prediction_change"] > 0
 
 
-@needs_bfloat16
-@pytest.mark.parametrize(("most_change", "expected"), [(1, "bfloat16 graph"), (0, "float32")])
-def test_a_new_run_repeats_the_trial_with_its_predictor(most_change, expected, own_run, monkeypatch):
+@pytest.fixture
+def tried_without_a_predictor(own_run, monkeypatch):
+    """A run whose trial has judged only neighbours. A stand-in for bfloat16 scales the appearances, on any CPU."""
+    run_graph = Graph.run
+
+    def run(graph, pixels, outputs, precision="float32"):
+        embeddings, appearances, *others = run_graph(graph, pixels, outputs)
+        return [embeddings, appearances * np.float32(1 if precision == "float32" else 1.01), *others]
+
+    monkeypatch.setattr(Graph, "run", run)
     monkeypatch.setattr(precision, "_FEWEST_BYTES_OF_WEIGHTS", 0)
-    monkeypatch.setattr(precision, "_LEAST_NEIGHBOURS_KEPT", 0)
+    for module in (precision, opening):
+        monkeypatch.setattr(module, "has_bfloat16", lambda: True)
+    monkeypatch.setenv("LOOKALIKE_CACHE", str(own_run.parent / "cache"))
+    (own_run / "caches.json").unlink(missing_ok=True)
+    stored = open_encoder(own_run, "cpu").backend.stored
+    stored.facts["bfloat16"] = {"prediction_change": None, "is_harmless": True}
+    stored.write(own_run / "model")
+    return own_run
+
+
+@pytest.mark.parametrize(
+    ("has_predictor", "most_change", "expected"),
+    [(False, 1, "bfloat16 graph"), (False, 0, "float32"), (True, 0, "float32")],
+)
+def test_the_first_prediction_repeats_the_trial(
+    has_predictor, most_change, expected, tried_without_a_predictor, pictures, monkeypatch
+):
     monkeypatch.setattr(precision, "_MOST_CHANGE_OF_A_PREDICTION", most_change)
-    for name in ("graph.json", "predictor.safetensors"):
-        (own_run / "model" / name).unlink()
-    assert (encoder := open_encoder(own_run, "cpu")).backend.precision == "bfloat16 graph"
-    assert predictions_need_float32(RunFolder(own_run), encoder, Cache(None)) == (expected == "float32")
-    assert open_encoder(own_run, "cpu").backend.precision == expected
+    if not has_predictor:
+        RunFolder(tried_without_a_predictor).predictor.unlink()
+    first = lookalike.load(tried_without_a_predictor).predict(pictures[:8]).probabilities
+    backend = open_encoder(tried_without_a_predictor, "cpu").backend
+    assert backend.precision == expected and backend.stored.facts["bfloat16"]["prediction_change"] > 0
+    np.testing.assert_array_equal(lookalike.load(tried_without_a_predictor).predict(pictures[:8]).probabilities, first)
+
+
+def test_predictions_that_cannot_be_tried_are_made_in_float32(tried_without_a_predictor, tmp_path):
+    model = shutil.copytree(tried_without_a_predictor / "model", tmp_path / "model")
+    RunPredictor(RunFolder(model), encoder := open_encoder(model, "cpu")).load_or_fit()
+    assert (encoder.backend.precision, open_encoder(model, "cpu").backend.precision) == ("float32", "bfloat16 graph")
 
 
 @pytest.mark.parametrize("kind", ["convolutional", "transformer"])

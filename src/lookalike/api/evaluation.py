@@ -135,6 +135,8 @@ def evaluate_split(run: RunFolder, encoder: Encoder, on: Split, cache: Cache, re
     check_split_is_unseen(config, on)
     check_report_folder(report_options.out, config.data.source, report_options.overwrite)
     by = read_columns(report_options.by, config.data, None)
+    if not config.data.unseen_classes:
+        RunPredictor(run, encoder, cache.folder).settle_precision()
     set_operating_point(run, encoder, report_options.goal, cache)
     has_classes, has_folds = bool(encoder.description.classes), run.read_manifest().folds is not None
     dataset, images = open_run_data(run, encoder.views, cache, on if has_classes and not has_folds else "train")
@@ -175,6 +177,8 @@ def _evaluate_other_data(
     encoder = open_encoder(run.path, device)
     config, dataset = read_other_data(run, encoder, settings)
     by = read_columns(report_options.by, settings, config.data)
+    if not config.data.unseen_classes:
+        RunPredictor(run, encoder, cache.folder).settle_precision()
     set_operating_point(run, encoder, report_options.goal, cache)
     evaluation = with_subgroups(score_other_data(run, config, encoder, dataset, on, cache), by)
     return _report_outside_run(_with_names_and_warnings(evaluation, run, names), run, report_options, cache)

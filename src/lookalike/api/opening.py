@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,6 @@ from lookalike.inference.graph import GraphBackend, SavedNetwork, StoredGraph
 from lookalike.inference.model_folder import DESCRIPTION_FILE, model_folder, read_description
 from lookalike.inference.runtime import has_bfloat16
 from lookalike.networks.opening import device_name, graph_in
-from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
 
@@ -39,29 +38,6 @@ def ensure_graph(path: str | Path, cases: Sequence[Case] = ()) -> bool:
     bfloat16 is tried on the `cases`, which by default are those of the run's split.
     """
     return _graph_of_model(model_folder(Path(path)), cases) is not None
-
-
-def predictions_need_float32(run: RunFolder, encoder: Encoder, cache: Cache) -> bool:
-    """Fit a new run's predictor if the encoder runs in bfloat16, and repeat the trial of that format with it.
-
-    The first trial could compare only neighbours. If the result is true, the caller must open the model again.
-    """
-    from lookalike.config.settings import read_config
-    from lookalike.evaluation.run_predictor import RunPredictor
-
-    backend = encoder.backend
-    if not isinstance(backend, GraphBackend) or backend.precision == "float32":
-        return False
-    if backend.stored.facts["bfloat16"]["prediction_change"] is not None or read_config(run.config).data.unseen_classes:
-        return False
-    try:
-        RunPredictor(run, encoder, cache.folder).load_or_fit()
-    except LookalikeError:  # This model cannot predict.
-        return False
-    stored = _with_trial(backend.stored, backend.description, run, ())
-    with suppress(LookalikeError):  # The run may be read-only.
-        stored.write(run.model)
-    return not _may_round(stored)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from lookalike.api.arguments import (
 )
 from lookalike.api.evaluation import ReportOptions, evaluate_split, set_operating_point
 from lookalike.api.model import Model, load
-from lookalike.api.opening import ensure_graph, open_encoder, predictions_need_float32
+from lookalike.api.opening import ensure_graph, open_encoder
 from lookalike.api.results import Comparison
 from lookalike.checks.inspection import Inspection
 from lookalike.config.options import (
@@ -256,8 +256,6 @@ def complete_run(
     if is_worker():
         return None
     cache, encoder = cache_of(folder, options.get("cache_dir")), open_encoder(folder.path, options.get("device"))
-    if predictions_need_float32(folder, encoder, cache):
-        encoder = open_encoder(folder.path, "cpu")
     try:
         set_operating_point(folder, encoder, goal, cache)
     except LookalikeError as error:

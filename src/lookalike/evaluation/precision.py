@@ -3,6 +3,7 @@
 The trial compares what users see: each image's nearest neighbours, and the predictions.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -16,6 +17,7 @@ from lookalike.console import muted
 from lookalike.data.cases import CaseFiles
 from lookalike.data.dataset import Case
 from lookalike.data.planes import open_as_seen
+from lookalike.data.split_file import read_split
 from lookalike.data.views import Views, read_pictures
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import Description
@@ -24,6 +26,7 @@ from lookalike.inference.encoder import Encoder
 from lookalike.inference.graph import GraphBackend, StoredGraph
 from lookalike.inference.runtime import has_bfloat16
 from lookalike.prediction.predictor import Predictor
+from lookalike.storage.run_folder import RunFolder
 
 _MOST_IMAGES, _FEWEST_IMAGES, _IMAGES_OF_A_CASE, _NEIGHBOURS = 128, 32, 4, 10
 _LEAST_NEIGHBOURS_KEPT, _MOST_CHANGE_OF_A_PREDICTION = 0.93, 0.02
@@ -50,6 +53,31 @@ def try_bfloat16(
     backends = GraphBackend(stored, description), GraphBackend(stored, description, "bfloat16")
     exact, rounded = (Encoder(backend).encode_images(images) for backend in backends)
     return compare_precisions(exact, rounded, description, predictor)
+
+
+def awaits_trial_of_predictions(encoder: Encoder) -> bool:
+    """Return whether the encoder runs in bfloat16 after a trial that had no predictor, and judged only neighbours."""
+    backend = encoder.backend
+    if not isinstance(backend, GraphBackend) or backend.precision == "float32":
+        return False
+    trial = backend.stored.facts.get("bfloat16")
+    return trial is not None and trial.get("prediction_change") is None
+
+
+def finish_trial(encoder: Encoder, run: RunFolder, predictor: Predictor) -> None:
+    """Repeat the trial with the predictor and store its result. Unless it shows no harm, the encoder turns to float32.
+
+    If the run's images cannot be read or the result cannot be stored, the trial is left to a later command.
+    """
+    backend, trial = encoder.backend, None
+    assert isinstance(backend, GraphBackend)
+    if run.split.exists() and os.access(run.model, os.W_OK):
+        with suppress(LookalikeError):
+            if trial := try_bfloat16(backend.stored, backend.description, read_split(run.split).cases, predictor):
+                backend.stored.facts["bfloat16"] = trial
+                backend.stored.write(run.model)
+    if not (trial and trial["is_harmless"]):
+        backend.stop_rounding()
 
 
 def compare_precisions(

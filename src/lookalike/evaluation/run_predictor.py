@@ -21,6 +21,7 @@ from lookalike.data.sampling import at_most
 from lookalike.data.split_file import read_split
 from lookalike.data.splits import deal_folds
 from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.evaluation.precision import awaits_trial_of_predictions, finish_trial
 from lookalike.evaluation.reliability import useless_model_notes
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.inference.encoded import Encoded
@@ -162,21 +163,37 @@ class RunPredictor:
             return None
 
     def load_or_fit(self) -> Predictor:
-        """Return the stored predictor. If there is none, fit one to the run's images and store it."""
+        """Return the stored predictor. If there is none, fit one to the run's images and store it.
+
+        If bfloat16 has not been tried on predictions yet, it is tried now, which may turn the encoder to float32.
+        """
         if not self.classes:
             raise LookalikeError(Message("This model has no classes, so it cannot predict. Train one on labels."))
         is_run, file = self._run.marker.exists(), self._file
         if stored := predictor_class(self._kind).read(file, self._encoder.identity):
-            return self._with_groups(stored, file) if stored.score_groups is None and is_run else stored
+            predictor = self._with_groups(stored, file) if stored.score_groups is None and is_run else stored
+            if awaits_trial_of_predictions(self._encoder):
+                finish_trial(self._encoder, self._run, predictor)
+            return predictor
         if not (is_run and read_split(self._run.split).cases):
             raise LookalikeError(
                 "This model has no predictor yet, and fitting one needs the training images. Run `lookalike "
                 "predict` once with the run that the model came from, and copy `model/` again."
             )
         fitted = self._fit()
+        if awaits_trial_of_predictions(self._encoder):
+            finish_trial(self._encoder, self._run, fitted)
+            if self._encoder.backend.precision == "float32":  # The calibration must fit the vectors that it will get.
+                fitted = fit_predictor(*self._run_data())
         with suppress(LookalikeError):  # The run may be read-only.
             fitted.write(file, self._encoder.identity)
         return fitted
+
+    def settle_precision(self) -> None:
+        """Finish any open trial of bfloat16, so that everything that is embedded afterwards has one precision."""
+        if awaits_trial_of_predictions(self._encoder):
+            with suppress(LookalikeError):  # This model cannot predict.
+                self.load_or_fit()
 
     def _with_groups(self, stored: Predictor, file: Path) -> Predictor:
         """Add the validation groups, taken from the run's split, to a predictor that release 0.2.0 stored without them.

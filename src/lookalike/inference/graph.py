@@ -111,9 +111,16 @@ class GraphBackend:
     def __init__(self, stored: StoredGraph, description: Description, precision: GraphPrecision = "float32") -> None:
         self.stored, self.description, self._precision = stored, description, precision
         self.identity, self.subspaces = stored.facts["identity"], Subspaces(**stored.facts["subspaces"])
-        # In float32 the graph agrees with PyTorch, so the two share cached outputs. In bfloat16 they round differently.
-        self.precision = precision if precision == "float32" else f"{precision} graph"
         self.batch_size = images_at_once(batch_size_for(Views(description.views)))
+
+    @property
+    def precision(self) -> str:
+        # In float32 the graph agrees with PyTorch, so the two share cached outputs. In bfloat16 they round differently.
+        return "float32" if self._precision == "float32" else f"{self._precision} graph"
+
+    def stop_rounding(self) -> None:
+        """Run in float32 from now on."""
+        self._precision = "float32"
 
     def compile_meanwhile(self) -> None:
         """Start compiling the graph in another thread, instead of at its first use."""
