@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -56,6 +58,25 @@ def test_the_gallery_and_the_segmenter_answer_as_they_did(expected):
 def test_edited_labels_stand_and_undone_ones_do_not(expected):
     edited = [row["label"] for row in lookalike.load("auto").labels() if row["edited"]]
     assert edited == ["edited"] * ("label edits" in expected["formats"])
+
+
+@pytest.mark.parametrize("expected", [ROOT / "tests/stored/0.2"], indirect=True)
+def test_the_records_of_an_old_run_are_kept_up_without_its_network(expected):
+    code = """
+import sys
+from lookalike.cli import main
+
+main(["labels", "auto", "-o", "labels.csv"])
+main(["relocate", "auto", "moved"])
+main(["remove", "auto", "--group", "case000"])
+assert not (loaded := {"torch", "openvino"} & set(sys.modules)), loaded
+"""
+    Path("moved").mkdir()
+    Path("cases/images").rename("moved/images")
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "case000" in Path("labels.csv").read_text()
+    assert "case000" not in (split := Path("auto/split.csv").read_text()) and "moved" in split
 
 
 def test_accepted_masks_stand(expected):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lookalike.api.opening import open_encoder
+from lookalike.api.deferred import deferred_encoder
 from lookalike.config.settings import read_config, write_config
 from lookalike.console import note, warn
 from lookalike.data.dataset import Case, Dataset
@@ -175,7 +175,7 @@ def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
 def _warn_of_lost_thresholds(run: RunFolder, encoder: Encoder) -> None:
     """Warn if the predictor that is about to be deleted holds choices that fitting it again will not restore."""
     with suppress(LookalikeError):  # A damaged predictor must not stop a removal.
-        predictor = predictor_class(encoder.description.label_kind).read(run.predictor, encoder.identity)
+        predictor = predictor_class(encoder.description.label_kind).read(run.predictor, encoder.identity or None)
         if predictor and predictor.is_recalibrated:
             warn(
                 "The recalibration is deleted with the predictor. Repeat `lookalike recalibrate` without these images."
@@ -219,7 +219,7 @@ def remove_from_run(
     """Open the run at `path`, which may have no model yet, and call `remove` on it."""
     run = RunFolder(path)
     return remove(
-        run, open_encoder(run.path, device or "cpu") if run.model.exists() else None, groups, cases, dry_run, cache_dir
+        run, deferred_encoder(run, device or "cpu") if run.model.exists() else None, groups, cases, dry_run, cache_dir
     )
 
 
@@ -247,7 +247,7 @@ def relocate(run: RunFolder, folder: Path) -> None:
         )
         moved_in_gallery = 0
         if Gallery.exists(run.gallery):
-            encoder = open_encoder(run.path, "cpu")
+            encoder = deferred_encoder(run)
             moved_in_gallery = move_cases(gallery := Gallery(run.gallery, encoder.identity), move)
             build_index(gallery, run, encoder)
         move_shared(run, move.image)

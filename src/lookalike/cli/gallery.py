@@ -154,8 +154,13 @@ def labels(
     json: arg.Json = False,
 ) -> None:
     """List a run's labels, with the edits made in `serve --edit`."""
+    from lookalike.api.arguments import as_path, optional_path
+    from lookalike.api.deferred import deferred_encoder
+    from lookalike.api.gallery import labels
+
     arg.import_plugins(plugins)
-    rows = lookalike.load(run, device="cpu").labels(out=out, overwrite=overwrite)
+    folder = RunFolder(as_path(run).absolute())
+    rows = labels(folder, deferred_encoder(folder), optional_path(out), overwrite)
     if json:
         print_json(rows)
         return

@@ -120,6 +120,11 @@ class Gallery:
     def exists(folder: Path) -> bool:
         return (folder / _NOTES).exists()
 
+    @staticmethod
+    def model_of(folder: Path) -> str:
+        """Return the identity of the model that filled the gallery in this folder."""
+        return read_json(folder / _NOTES, "gallery")["model"]
+
     @classmethod
     def open_or_create(cls, folder: Path, model: str, example: Encoded) -> "Gallery":
         # The notes are written last, so their presence proves that the table was created completely.

@@ -143,6 +143,17 @@ class Subspaces:
     knows_classes: bool = True
     """False for an untrained backbone, whose subspace is then named `content` instead of `diagnosis`."""
 
+    @classmethod
+    def of(cls, description: Description, sizes: Sequence[int], weights: Sequence[float]) -> "Subspaces":
+        """Return the subspaces of a model, given the sizes and weights of its first learner's trained subspaces."""
+        if description.learners:
+            sizes = [sizes[0] + sum(learner.dim for learner in description.learners)]
+        knows_classes = description.method != "untrained"
+        if (appearance := description.appearance) is None:
+            return cls(list(sizes), list(weights), False, knows_classes)
+        trained_weights = [(1 - appearance.share) * weight for weight in weights]
+        return cls([*sizes, appearance.dim], [*trained_weights, appearance.share], True, knows_classes)
+
     @property
     def dim(self) -> int:
         return sum(self.sizes)

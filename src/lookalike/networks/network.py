@@ -95,14 +95,7 @@ class Network(nn.Module):
 
     @property
     def subspaces(self) -> Subspaces:
-        sizes, weights = self.trainable.sizes, self.trainable.weights
-        if self.description.learners:
-            sizes = [sizes[0] + sum(learner.dim for learner in self.description.learners)]
-        knows_classes = self.description.method != "untrained"
-        if (appearance := self.description.appearance) is None:
-            return Subspaces(list(sizes), list(weights), False, knows_classes)
-        trained_weights = [(1 - appearance.share) * weight for weight in weights]
-        return Subspaces([*sizes, appearance.dim], [*trained_weights, appearance.share], True, knows_classes)
+        return Subspaces.of(self.description, self.trainable.sizes, self.trainable.weights)
 
     @property
     def own_sizes(self) -> list[int]:

@@ -380,8 +380,8 @@ class Predictor:
         write_bytes(path, save(arrays, {key: str(value) for key, value in metadata.items()}))
 
     @classmethod
-    def read(cls, path: Path, model: str) -> "Predictor | None":
-        """Load a stored predictor, or return None if there is none or it was fitted for another model than `model`."""
+    def read(cls, path: Path, model: str | None) -> "Predictor | None":
+        """Load a stored predictor, or return None if there is none or a `model` is given that it was not fitted for."""
         if not path.exists():
             return None
         try:
@@ -405,7 +405,7 @@ class Predictor:
             raise LookalikeError(
                 f"{path} is damaged. Delete it, and the next prediction will rebuild it from the run's images."
             ) from error
-        return predictor if metadata["model"] == model else None
+        return predictor if model in (None, metadata["model"]) else None
 
 
 # The attributes of a predictor that hold several arrays, each with the prefix of its arrays' names in the file.
