@@ -8,11 +8,14 @@ import pytest
 import torch
 from helpers import block
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import lookalike
+from lookalike.export import graph_of_network
 from lookalike.io.pictures import read_picture
 from lookalike.networks.heads import HEADS
 from lookalike.networks.saving import open_encoder
+from lookalike.prediction.predictor import Predictor
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import read_csv, write_csv
@@ -71,6 +74,33 @@ def test_a_model_of_a_number_is_exported_and_shared(table, pictures, quick, comm
     model.index(tmp_path / "a.csv")
     model.share(tmp_path / "copy")
     np.testing.assert_array_equal(*(m.predict(pictures[:3]).high for m in (model, lookalike.load(tmp_path / "copy"))))
+
+
+def test_a_model_of_cases_predicts_for_a_batch_as_one_case(table, pictures, quick, command, tmp_path):
+    rows = [
+        {"path": table.parent / row["path"], "label": row["label"], "visit": row["group"]} for row in read_csv(table)
+    ]
+    write_csv(tmp_path / "a.csv", rows)
+    settings = CASES["average"] | {"fall_back": False}
+    lookalike.train(tmp_path / "a.csv", tmp_path / "run", case="visit", settings=settings, **quick | {"steps": 2})
+    weights = load_file(file := tmp_path / "run/model/weights.safetensors")
+    gate = {name: values + torch.randn_like(values) for name, values in weights.items() if "image_gate" in name}
+    save_file(weights | gate, file)
+    assert gate and command("export", tmp_path / "run", "-o", tmp_path / "a.onnx").code == 0
+    session, model = session_of(tmp_path / "a.onnx"), lookalike.load(tmp_path / "run")
+    assert "probabilities" not in [output.name for output in session.get_outputs()]
+    for case in (pictures[:2], pictures[2:7]):
+        pixels = pixels_of(case, open_encoder(tmp_path / "run", "cpu").views)
+        embedding, probabilities = session.run(["case_embedding", "case_probabilities"], {"pixels": pixels})
+        assert embedding == pytest.approx(model.embed([case]), abs=1e-4)
+        assert probabilities == pytest.approx(model.predict([case]).probabilities, abs=1e-3)
+        assert np.ptp(probabilities) > 0.01
+
+
+def test_a_model_of_planes_and_sequences_exports_no_predictions(studies_run):
+    encoder = open_encoder(studies_run, "cpu")
+    predictor = Predictor.read(RunFolder(studies_run).predictor, encoder.identity)
+    assert predictor and graph_of_network(encoder.network, predictor).outputs == ["embedding", "attention"]
 
 
 @pytest.mark.parametrize("case", CASES)

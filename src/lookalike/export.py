@@ -15,8 +15,10 @@ from torch import Tensor, nn
 
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Description
 from lookalike.networks.network import Network
 from lookalike.networks.outputs import NetworkOutputs
+from lookalike.networks.stages import Output
 from lookalike.networks.tracing import Calling, to_onnx
 from lookalike.prediction.predictor import Predictor
 from lookalike.prediction.regressor import Regressor
@@ -38,16 +40,27 @@ class Graph:
     metadata: dict[str, Any]
 
 
+def can_predict(model: Description) -> bool:
+    """Return whether a file can give what `predict` does. It cannot cut a volume into planes, or weigh its stacks."""
+    return not (model.cases.whole and model.views.of_volumes)
+
+
 def graph_of_network(network: Network, predictor: Predictor | None, cautions: Sequence[str] = ()) -> Graph:
-    """Describe a model's file. With a predictor the file also gives predictions, and carries the `cautions`."""
+    """Describe a model's file. With a predictor the file also gives predictions, and carries the `cautions`.
+
+    A model of cases is calibrated on whole cases only, so its file predicts for a batch as one case.
+    """
     layout = network.subspaces
     subspaces = {"sizes": layout.sizes, "weights": layout.weights, "names": layout.names}
     metadata: dict[str, Any] = {"subspaces": subspaces, "classes": network.description.classes}
-    outputs = ["embedding", "attention"]
+    outputs, prefix = ["embedding", "attention"], "case_" * network.description.cases.whole
+    if not can_predict(network.description):
+        return Graph(_Model(network, None, joins=False), network.views, outputs, metadata)
+    outputs += ["case_embedding"] * bool(prefix)
     if predictor:
-        outputs += ["value" if isinstance(predictor, Regressor) else "probabilities", "unfamiliar"]
+        outputs += [prefix + ("value" if isinstance(predictor, Regressor) else "probabilities"), f"{prefix}unfamiliar"]
         metadata |= {"cautions": list(cautions)}
-    return Graph(_Model(network, predictor), network.views, outputs, metadata)
+    return Graph(_Model(network, predictor, joins=bool(prefix)), network.views, outputs, metadata)
 
 
 def graph_of_segmenter(segmenter: Segmenter) -> Graph:
@@ -77,25 +90,37 @@ def write_onnx(graph: Graph, target: Path) -> float:
 
 
 class _Model(nn.Module):
-    def __init__(self, network: Network, predictor: Predictor | None) -> None:
+    def __init__(self, network: Network, predictor: Predictor | None, joins: bool) -> None:
+        """With `joins`, the images of a batch are joined into one case, and the prediction is for that case."""
         super().__init__()
         self.outputs, self.predictor = NetworkOutputs(network), _Predictor(predictor) if predictor else None
+        self._joins = joins
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         network = self.outputs.network
         frozen_features = network.frozen(pixels)
         features, middle = network.features(frozen_features)
-        output = network.with_learners(network.pool(features, middle), pixels)
+        output = network.with_learners(own := network.pool(features, middle), pixels)
         # A head without attention weighs all positions alike.
         attention = torch.ones_like(features.grid[:, :1]) if output.attention is None else output.attention
-        embedding = output.joined(network.subspaces.weights)
-        if self.predictor is None:
-            return embedding, attention
-        return embedding, attention, *self.predictor(embedding, self.outputs.appearances(output, frozen_features))
+        embedding, appearances = (
+            output.joined(network.subspaces.weights),
+            self.outputs.appearances(output, frozen_features),
+        )
+        results = [embedding, attention]
+        if self._joins:
+            weights = self.outputs.gate_scores(own).softmax(dim=0)[:, None]
+            raw, feature, appearances = (
+                (weights * values).sum(dim=0, keepdim=True) for values in (output.raw, own.feature, appearances)
+            )
+            results.append(
+                embedding := Output.of(raw, network.subspaces.sizes, feature, None).joined(network.subspaces.weights)
+            )
+        return *results, *(self.predictor(embedding, appearances) if self.predictor else ())
 
 
 class _Predictor(nn.Module):
-    """What `Predictor` computes for single images, in operations that ONNX has."""
+    """What `Predictor` computes for single embeddings, in operations that ONNX has."""
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()

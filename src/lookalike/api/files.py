@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
     """Write a run's model, or its segmenter, as an ONNX file. Return the largest difference from PyTorch's output."""
     from lookalike.evaluation.reliability import useless_model_notes
-    from lookalike.export import graph_of_network, graph_of_segmenter, write_onnx
+    from lookalike.export import can_predict, graph_of_network, graph_of_segmenter, write_onnx
     from lookalike.networks.saving import open_encoder
     from lookalike.segment.segmenter import open_segmenter
 
@@ -28,9 +28,16 @@ def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
     if segmenter:
         return write_onnx(graph_of_segmenter(open_segmenter(RunFolder(run), "cpu")), out)
     encoder, folder = open_encoder(run, "cpu"), RunFolder(run)
-    if encoder.description.cases.whole:
-        note("The ONNX file embeds single images. It does not combine the images of a case into one embedding.")
-    predictor = predictor_to_pass_on(folder, encoder, "The ONNX file will give no predictions.")
+    predictor = None
+    if not can_predict(encoder.description):
+        note(
+            "This model sees a volume in several planes or sequences, which an ONNX file cannot combine. The file "
+            "embeds single images, and gives no predictions."
+        )
+    else:
+        if encoder.description.cases.whole:
+            note("This is a model of cases, so the file's outputs that begin with case_ treat a batch as one case.")
+        predictor = predictor_to_pass_on(folder, encoder, "The ONNX file will give no predictions.")
     for caution in (cautions := useless_model_notes(folder, predictor) if predictor else []):
         warn(caution)
     return write_onnx(graph_of_network(encoder.network, predictor, cautions), out)

@@ -43,9 +43,11 @@ class NetworkOutputs(nn.Module):
             output, position_outputs = network.pool(*features), position_vectors(network, frozen_features, *features)
         else:
             output = network.output(frozen_features)
-        gate = network.trainable.image_gate
-        scores = gate.scores(output.feature) if gate else output.raw.new_zeros(output.raw.shape[0])
-        return output.raw, self.appearances(output, frozen_features), scores, *position_outputs
+        return output.raw, self.appearances(output, frozen_features), self.gate_scores(output), *position_outputs
+
+    def gate_scores(self, output: Output) -> Tensor:
+        gate = self.network.trainable.image_gate
+        return gate.scores(output.feature) if gate else output.raw.new_zeros(output.raw.shape[0])
 
     def appearances(self, output: Output, frozen_features: Tensor) -> Tensor:
         """Return each image's mean frozen or middle features (B, C), which become `ImageOutputs.appearances`."""
