@@ -285,7 +285,8 @@ def test_a_withdrawal_reaches_cases_that_only_copies_hold(own_run, command, tmp_
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("lookalike.api.upkeep.forget_shared", killed_after_forgetting)
         model.remove(groups="P101")
-    assert (withdrawn := model.remove()["shared_as"]) == sorted([numbers["P101a"], numbers["P101b"]])
+    withdrawn = model.remove()["shared_as"]
+    assert withdrawn == sorted([numbers["P101a"], numbers["P101b"]])
     assert pseudonym("P101") not in (own_run / "shared-cases.csv").read_text()
     assert lookalike.load(tmp_path / "older").remove(cases=withdrawn)["removed"] == [numbers["P101b"]]
     command("remove", tmp_path / "older", "--case", withdrawn[0]).refused("no case")

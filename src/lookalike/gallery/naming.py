@@ -67,11 +67,11 @@ def naming_labels(classes: Set[str], *listings: Sequence[GalleryCase]) -> set[st
     plain = {_letters_and_digits(group) for group in groups}
     naming = {name for name in distinctive if _letters_and_digits(name) in plain}
     naming |= {*known_forms(distinctive, set(filter(key_mark, groups))), *filter(key_mark, classes)}
-    return naming.union(_serial_ids(classes), *map(_labels_that_repeat_names, listings))
+    return naming.union(_serial_ids(classes), *(_labels_that_repeat_names(cases, classes) for cases in listings))
 
 
-def _labels_that_repeat_names(cases: Sequence[GalleryCase]) -> set[str]:
-    """Return the labels if most repeat their case's group or file name, or if each belongs to one group of its own."""
+def _labels_that_repeat_names(cases: Sequence[GalleryCase], classes: Set[str]) -> set[str]:
+    """Return the labels if most repeat their case's group or file name, or if each class is one group."""
     labelled = [case for case in cases if case.label]
     labels = {case.label for case in labelled}
     hashed = known_forms(labels, {case.group for case in cases if key_mark(case.group)})
@@ -80,7 +80,7 @@ def _labels_that_repeat_names(cases: Sequence[GalleryCase]) -> set[str]:
         names = {_letters_and_digits(name) for name in (case.group, PurePath(case.path).stem) if name}
         return hashed.get(case.label) == case.group or _letters_and_digits(case.label) in names
 
-    grouped = [case for case in labelled if case.group and not _is_decimal(case.label)]
+    grouped = [case for case in labelled if case.group and case.label in classes and not _is_decimal(case.label)]
     one_for_each_group = len({case.label for case in grouped}) >= _FEWEST_IDS and repeats_the_classes(
         [case.group for case in grouped], [case.label for case in grouped]
     )
