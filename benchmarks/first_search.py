@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import plain_script
 import psutil
 from serving import client_at
@@ -43,6 +44,13 @@ def serve(folder, query, cache):
     return re.search(r"kept in (.*)", said)[1], seconds, cpu_seconds
 
 
+def script_seconds(paths, size):
+    """Return the seconds and the CPU seconds that the plain script takes."""
+    started, cpu_started = time.monotonic(), time.process_time()
+    plain_script.embed(paths, size)
+    return np.array([time.monotonic() - started, time.process_time() - cpu_started])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -55,10 +63,10 @@ def main():
         print("A second start.")
         serve(folder, paths[0], cache)
     sample = paths[: options.sample]
-    plain_script.embed(sample[:1], size)  # This loads the script's modules, whose time must not be scaled up.
-    started, cpu_started, scale = time.monotonic(), time.process_time(), len(paths) / len(sample)
-    plain_script.embed(sample, size)
-    plain, plain_cpu = scale * (time.monotonic() - started), scale * (time.process_time() - cpu_started)
+    plain_script.embed(sample[:1], size)  # This loads the script's modules, whose time is left out.
+    # Loading the weights takes as long for a sample as for all images, so only the rest is scaled up.
+    loading, whole = script_seconds(sample[:1], size), script_seconds(sample, size)
+    plain, plain_cpu = loading + (whole - loading) * (len(paths) - 1) / (len(sample) - 1)
     print(f"The script, at {size[0]} × {size[1]} and without its imports: {plain:.1f} s, {plain_cpu:.1f} s of CPU")
     print(f"The cold start took {seconds / plain:.2f} times as long, and {cpu_seconds / plain_cpu:.2f} times the CPU.")
 

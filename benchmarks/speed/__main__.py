@@ -39,6 +39,8 @@ if set(parts) - set(PARTS):
     parser.error(f"The parts are {', '.join(PARTS)}.")
 if options.data is None and set(parts) - {"training", "scoring"}:
     parser.error("Only `training` and `scoring` work without --data.")
+if os.environ.get("OMP_NUM_THREADS"):
+    print(f"OMP_NUM_THREADS limits every part to {os.environ['OMP_NUM_THREADS']} of the machine's cores.")
 
 for part in parts:
     module = importlib.import_module(part)

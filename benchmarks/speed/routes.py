@@ -8,19 +8,21 @@ from measuring import GALLERY_SIZES, run_to_use, with_gallery_of
 
 
 def _requests(client, image):
-    """Return the method, the address and any further arguments of one request for each route."""
+    """Return the method, the address and any further arguments of a request for each route but those of masks."""
     first, second, *_ = client.post("/api/search", content=image).json()["neighbours"]
     case, upload = f"cases/{first['id']}", {"content": image}
+    evidence = f"evidence?name={first['label']}"
     return [
         *(("GET", route, {}) for route in ("progress", "info", f"condition?text=label%3D{first['label']}", "scale")),
         *(("GET", f"cases{query}", {}) for query in ("", "?by=label", "?name=1", "?clusters=8")),
-        *(("GET", f"{case}{part}", {}) for part in ("", "/preview", "/image", "/display", "/search?per_class=3")),
+        *(("GET", f"{case}{part}", {}) for part in ("", "/preview", "/image", "/display", f"/{evidence}")),
+        ("GET", f"{case}/search?per_class=3", {}),
         ("GET", f"{case}/explain/{second['id']}", {}),
         ("GET", "layout", {}),
         *(("POST", route, upload) for route in ("search?per_class=3", "predict", f"explain/{second['id']}")),
-        *(("POST", route, upload) for route in ("view", "display")),
+        *(("POST", route, upload) for route in (evidence, "view", "display")),
         ("POST", "labels", {"json": {"ids": [first["id"]], "label": ""}}),
-        *(("GET", f"labels{part}", {}) for part in ("", "/doubts", "/next", "/table")),
+        *(("GET", f"labels{part}", {}) for part in ("", "/edits", "/doubts", "/next", "/table")),
     ]
 
 
