@@ -69,8 +69,9 @@ def finish_trial(encoder: Encoder, run: RunFolder, predictor: Predictor) -> None
 
     If the run's images cannot be read or the result cannot be stored, the trial is left to a later command.
     """
-    backend, trial = encoder.backend, None
+    backend = encoder.backend
     assert isinstance(backend, GraphBackend)
+    trial: dict[str, Any] | None = None
     if run.split.exists() and os.access(run.model, os.W_OK):
         with suppress(LookalikeError):
             if trial := try_bfloat16(backend.stored, backend.description, read_split(run.split).cases, predictor):
