@@ -51,6 +51,21 @@ def test_evaluate_stores_a_threshold_that_every_way_of_predicting_applies(own_ru
     assert (served["positive"], served["threshold"]) == (rows[0]["positive"], point["threshold"])
     assert "At the operating point" in command("predict", own_run, pictures[0], "--priors", "equal").out
     assert "operating point is deleted" in command("remove", own_run, "--case", pictures[0]).err
+    assert not (own_run / "model-card.md").exists()
+
+
+def test_a_new_threshold_renews_the_report_that_the_command_would_not_write(table, quick, clinic, tmp_path, no_plots):
+    rows = [row | {"path": table.parent / row["path"], "age": n // 2} for n, row in enumerate(read_csv(table))]
+    write_csv(tmp_path / "ages.csv", rows)
+    run = lookalike.train(tmp_path / "ages.csv", tmp_path / "run", **quick | {"steps": 2}).path
+    lookalike.evaluate(run, by="age:20", positive="plain,ringed", sensitivity=0.8)
+    for level, options in ((0.7, {"on": "val"}), (0.6, {"data": clinic / "sample.csv"})):
+        lookalike.evaluate(run, positive="plain,ringed", sensitivity=level, **options)
+        stored = lookalike.load(run).metrics
+        assert (stored["split"], stored["operating_point"]["chosen_for"]) == ("test", {"sensitivity": level})
+        assert list(stored["subgroups"]["age"]["values"]) == ["under 20", "20 and over"]
+        for name in ("report.html", "model-card.md"):
+            assert f"chosen for a sensitivity of {level:.0%}" in (run / name).read_text(encoding="utf-8")
 
 
 def test_an_older_predictor_gets_its_validation_results_from_the_run(own_run, pictures):

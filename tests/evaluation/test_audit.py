@@ -56,6 +56,18 @@ def test_a_wrong_finding_stands_out_and_an_unknown_one_is_not_judged():
     assert unknown and unknown == pytest.approx({row: first_alone[row] for row in unknown}, rel=1e-3)
 
 
+def test_rare_findings_are_not_suggested_for_cases_with_the_right_label():
+    rng, names = np.random.default_rng(0), np.array(list("abcdefgh"))
+    has = rng.random((400, 8)) < [0.3, *[0.05] * 7]
+    features = has * [6, *[1] * 7] + rng.normal(size=has.shape)
+    has[omitted := np.flatnonzero(has[:, 0])[:4], 0] = False
+    labels = [as_text(names[row].tolist(), []) for row in has]
+    dataset = Dataset([Case(Path(f"{row}.png"), label) for row, label in enumerate(labels)], kind=Findings())
+    doubts = sorted(_doubts(dataset, features), key=lambda doubt: -doubt.score)
+    assert np.mean([doubt.suggested != labels[doubt.row] for doubt in doubts]) < 0.15
+    assert {doubt.row for doubt in doubts[:4]} == set(omitted)
+
+
 def test_an_audit_lists_a_mistyped_label_and_an_odd_image_with_their_neighbours(own_run, tmp_path, command):
     learned = [row for row in read_csv(own_run / "split.csv") if row["split"] == "train"]
     Image.fromarray(np.uint8(np.indices((96, 128, 3)).sum(axis=0) % 3 * 127)).save(tmp_path / "odd.png")

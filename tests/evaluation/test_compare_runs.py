@@ -10,8 +10,11 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import lookalike
+from lookalike.config.ancestors import UNKNOWN_ANCESTOR
+from lookalike.config.settings import read_config, write_config
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.labels import Classes
+from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.compare.cells import Outcome
 from lookalike.evaluation.compare.ranking import compared
@@ -21,6 +24,8 @@ from lookalike.metrics.predictions import answers_of
 from lookalike.metrics.retrieval import Embedded
 from lookalike.report.comparison_tables import comparison_tables
 from lookalike.report.comparison_text import comparison_conclusion
+from lookalike.settings import updated
+from lookalike.storage.run_folder import RunFolder
 
 
 def test_two_runs_are_compared_as_their_own_reports_score_them(finished_run, table, quick, tmp_path, command):
@@ -35,12 +40,33 @@ def test_two_runs_are_compared_as_their_own_reports_score_them(finished_run, tab
 
     command("compare", finished_run, other.path, "-o", tmp_path / "out").refused("--overwrite")
     command("compare", finished_run, other.path, "--seeds", 2).refused("leave out --seeds")
+    command("compare", finished_run, other.path, "--no-pretrained", "--frozen", 0).refused(
+        "--no-pretrained", "--frozen"
+    )
+    hidden = lookalike.compare([finished_run, other.path], hide_names=True)
+    assert [row["name"] for row in hidden["rows"]] == ["run 1", "run 2"]
     command("compare", finished_run, finished_run).refused("different runs")
     command("compare", finished_run).refused("two or more runs")
     command("compare", table).refused("-o")
     swapped = shutil.copytree(other.path, tmp_path / "swapped") / "split.csv"
     swapped.write_text(swapped.read_text().replace(",test", ",x").replace(",train", ",test").replace(",x", ",train"))
     command("compare", finished_run, swapped.parent).refused("too few test cases", "--split-from")
+
+
+def test_cases_that_an_earlier_model_learned_are_left_out(finished_run, table, tmp_path, no_plots):
+    oldest, parent, child = (RunFolder(shutil.copytree(finished_run, tmp_path / name)) for name in "abc")
+    for run, start in ((parent, oldest), (child, parent)):
+        write_config(run.config, updated(read_config(run.config), start_from=str(start.path)))
+    # The oldest run learned one image of a patient who is in the test split of the others.
+    cases = read_split(oldest.split).cases
+    tested = [case for case in cases if case.split == "test"]
+    write_split(oldest.split, Dataset([replace(tested[0], split="train")]))
+    result = lookalike.compare([finished_run, child.path])
+    assert (result["left_out"]["trained_on"], result["queries"]) == (2, len(tested) - 2)
+    metrics = lookalike.evaluate(child.path, table, on="test")
+    assert (metrics["trained_images_left_out"], metrics["queries"]) == (1, len(tested) - 2)
+    shutil.rmtree(oldest.path)
+    assert UNKNOWN_ANCESTOR in lookalike.compare([finished_run, child.path])["warnings"]
 
 
 def test_only_cases_that_no_run_has_seen_are_common():

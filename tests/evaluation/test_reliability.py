@@ -8,6 +8,7 @@ import pytest
 import lookalike
 from lookalike.evaluation.reliability import useless_model_notes
 from lookalike.prediction.predictor import Predictor
+from lookalike.prediction.regressor import Regressor
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 
@@ -32,3 +33,12 @@ def test_predict_repeats_the_verdict_of_the_report(finished_run, pictures, tmp_p
         write_json(run.metrics, "metrics", metrics)
         assert ("Do not rely" in command("predict", run.path, pictures[0]).err) == is_useless
         assert lookalike.load(run.path).predict(pictures[:1]).notes[0].startswith("Do not rely") == is_useless
+
+
+@pytest.mark.parametrize(("median_error", "is_useless"), [(9.0, True), (10.2, True), (14.0, False)])
+def test_a_number_without_a_report_is_judged_against_the_median(median_error, is_useless, tmp_path):
+    errors, zeros = np.tile([5.0, 15.0], 50), np.zeros(100, int)
+    of_numbers = {"usual_values": np.zeros(3), "floor": np.zeros(1), "median_error": np.array([median_error])}
+    regressor = Regressor(np.zeros((3, 1)), -errors, zeros, np.arange(100), 500, None, 100, **of_numbers)
+    notes = useless_model_notes(RunFolder(tmp_path), regressor)
+    assert ["always answering the median" in note for note in notes] == [True] * is_useless

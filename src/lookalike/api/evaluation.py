@@ -18,7 +18,7 @@ from lookalike.api.results import Rows, Scores
 from lookalike.cache.run_data import open_run_data
 from lookalike.checks.inspection import inspect_dataset
 from lookalike.config.options import AnyPath, EvaluateOptions, Split, data_settings, goal_of
-from lookalike.config.request import request_for_model
+from lookalike.config.request import request_for_model, run_of
 from lookalike.config.settings import Config, read_config
 from lookalike.console import muted, note, warn
 from lookalike.data.class_names import ClassNames
@@ -87,7 +87,7 @@ def evaluate(
         out: A folder to write the report to, instead of the run. For `data`, a report is written only if this is given.
         overwrite: Replace an earlier report in `out`.
         report: Whether to write the run's report. By default it is written, unless a report on the validation split
-            would replace one on the test split.
+            would replace one on the test split. A new operating point always renews a report that the run has.
         hide_names: Permanently remove file names and ids from the run's inspection and predictions, and keep them off
             its web page.
         device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. By default the fastest available device is used.
@@ -137,7 +137,11 @@ def evaluate_split(run: RunFolder, encoder: Encoder, on: Split, cache: Cache, re
     by = read_columns(report_options.by, config.data, None)
     if not config.data.unseen_classes:
         RunPredictor(run, encoder, cache.folder).settle_precision()
-    set_operating_point(run, encoder, report_options.goal, cache)
+    report = report_options.report
+    if report is None:
+        report = on == "test" or not run.metrics.exists() or read_json(run.metrics, "metrics")["split"] != "test"
+    writes_in_run = report and not report_options.out
+    set_operating_point(run, encoder, report_options.goal, cache, renews_report=not writes_in_run)
     has_classes, has_folds = bool(encoder.description.classes), run.read_manifest().folds is not None
     dataset, images = open_run_data(run, encoder.views, cache, on if has_classes and not has_folds else "train")
     if has_classes and len(dataset.rows(on)):
@@ -147,10 +151,7 @@ def evaluate_split(run: RunFolder, encoder: Encoder, on: Split, cache: Cache, re
         evaluation = describe_rows(run, config, encoder, dataset, images, on, cache)
     evaluation = _with_names_and_warnings(with_subgroups(evaluation, by), run, names)
 
-    report = report_options.report
-    if report is None and not report_options.out:
-        report = on == "test" or not run.metrics.exists() or read_json(run.metrics, "metrics")["split"] != "test"
-    if report_options.out or not report:
+    if not writes_in_run:
         return _report_outside_run(evaluation, run, report_options, cache)
     with locked(run.path):
         if names:
@@ -179,7 +180,7 @@ def _evaluate_other_data(
     by = read_columns(report_options.by, settings, config.data)
     if not config.data.unseen_classes:
         RunPredictor(run, encoder, cache.folder).settle_precision()
-    set_operating_point(run, encoder, report_options.goal, cache)
+    set_operating_point(run, encoder, report_options.goal, cache, renews_report=True)
     evaluation = with_subgroups(score_other_data(run, config, encoder, dataset, on, cache), by)
     return _report_outside_run(_with_names_and_warnings(evaluation, run, names), run, report_options, cache)
 
@@ -190,11 +191,31 @@ def read_other_data(run: RunFolder, encoder: Encoder, settings: DataSettings) ->
     return config, read_dataset(settings, like=config.data, cases=encoder.description.cases)
 
 
-def set_operating_point(run: RunFolder, encoder: Encoder, goal: Goal | None, cache: Cache) -> None:
-    """Choose and store the operating point that the user asked for, if any."""
+def set_operating_point(run: RunFolder, encoder: Encoder, goal: Goal | None, cache: Cache, renews_report: bool) -> None:
+    """Choose and store the operating point that the user asked for, if any.
+
+    Unless `renews_report` is true, the caller must write the run's report afterwards.
+    """
     if goal:
         point, model = RunPredictor(run, encoder, cache.folder).set_operating_point(goal), encoder.description
         note(" ".join(["The model has a new operating point.", *point.notes(model.classes, model.label_kind)]))
+        if renews_report and (whole_run := run_of(run.path)).metrics.exists():
+            _renew_report(whole_run, encoder, cache)
+
+
+def _renew_report(run: RunFolder, encoder: Encoder, cache: Cache) -> None:
+    """Score the split and the subgroups of the run's report again, so that it and the card describe today's model."""
+    stored = read_json(run.metrics, "metrics")
+    by = [of_column.get("request", title) for title, of_column in stored.get("subgroups", {}).items()]
+    try:
+        with muted():
+            evaluate_split(run, encoder, "val" if stored["split"] == "val" else "test", cache, ReportOptions(by))
+        note("The run's report and model card were renewed for this operating point.")
+    except LookalikeError as error:
+        warn(
+            f"The run's report and model card could not be renewed, so they do not describe this operating point. "
+            f"{error} Then repeat `lookalike evaluate RUN`."
+        )
 
 
 def _with_names_and_warnings(evaluation: Evaluation, run: RunFolder, given_names: ClassNames) -> Evaluation:

@@ -174,7 +174,7 @@ def _warn_of_shift(
 def _image_columns(case: Path, parts: Parts | None, number: int) -> dict[str, Any]:
     """Return the columns that locate one image of a case: its number and time, its file, and its slice there."""
     image = parts.described(case, number) if parts else {"path": str(case), "slice": None}
-    return {"number": number} | time_of(Path(image["path"])) | {"image": image["path"], "slice": image["slice"]}
+    return {"number": number, **time_of(Path(str(image["path"]))), "image": image["path"], "slice": image["slice"]}
 
 
 def _as_cells(row: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The commands that train: `train`, `run`, `demo` and `compare`."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -165,6 +165,8 @@ def compare(
     """
     if isinstance(data, str | Path) and RunFolder(as_path(data)).marker.exists():
         raise LookalikeError(f"{data} is a run. Give the data to train on, or two or more runs, in Python as a list.")
+    for plugin in plugins:
+        import_plugin(plugin)
     if isinstance(data, list | tuple):
         for_training = {"methods": methods, "seeds": seeds, "folds": folds, "vary": vary, "variants": variants}
         return _compare_runs(data, optional_path(out), on, baseline, for_training | {"set": settings}, options)
@@ -173,8 +175,6 @@ def compare(
     seeds = (1 if folds else 3) if seeds is None else seeds
     if not (numbers := list(range(seeds) if isinstance(seeds, int) else seeds)):
         raise LookalikeError("A comparison needs at least one seed.")
-    for plugin in plugins:
-        import_plugin(plugin)
     sweeps = [Sweep.of(target, values) for target, values in (vary or {}).items()]
     names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else list(methods)
     grid = Grid(names, numbers, optional_path(variants), sweeps, baseline, folds)
@@ -198,8 +198,15 @@ def _compare_runs(
     options: CompareOptions,
 ) -> Comparison:
     """Compare finished runs. `for_training` holds the arguments of `compare` that must not be given with them."""
-    given = {**for_training, **{name: value for name, value in options.items() if name not in options_in(JobOptions)}}
-    if flags := [f"--{name.replace('_', '-')}" for name, value in given.items() if value]:
+    allowed = {*options_in(JobOptions), "hide_names"}
+    given = {
+        name: value
+        for name, value in {**for_training, **options}.items()
+        if value is not None and not (isinstance(value, Sized) and not len(value))
+    }
+    if flags := [
+        f"--{'no-' * (given[name] is False)}{name.replace('_', '-')}" for name in given if name not in allowed
+    ]:
         raise LookalikeError(f"Finished runs are compared as they are, so leave out {', '.join(flags)}.")
     if not all(isinstance(run, str | Path) for run in runs):
         raise LookalikeError("Give each finished run as the path of its folder, such as `model.path`.")
@@ -208,7 +215,7 @@ def _compare_runs(
         folder.check_replaceable(options.get("overwrite", False))
     folders = [RunFolder(as_path(run)) for run in runs]
     open_model = partial(open_encoder, device=options.get("device"))
-    result = compare_runs(folders, on, baseline, open_model, options.get("cache_dir"))
+    result = compare_runs(folders, on, baseline, open_model, options.get("cache_dir"), bool(options.get("hide_names")))
     if folder:
         with folder.opened(overwrite=True):
             write_comparison(result, folder.path)
@@ -257,7 +264,7 @@ def complete_run(
         return None
     cache, encoder = cache_of(folder, options.get("cache_dir")), open_encoder(folder.path, options.get("device"))
     try:
-        set_operating_point(folder, encoder, goal, cache)
+        set_operating_point(folder, encoder, goal, cache, renews_report=on != "test")
     except LookalikeError as error:
         warn(f"The model has no operating point. {error} `lookalike evaluate RUN` takes the same options.")
     metrics, config = evaluate_split(folder, encoder, on, cache, ReportOptions()), read_config(folder.config)

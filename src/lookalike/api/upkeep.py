@@ -166,8 +166,8 @@ def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
             run.segmenter_checkpoint,
             run.predictor,
         ]
-        # A subgroup may be named after a patient or a day.
-        if run.metrics.exists() and "subgroups" in read_json(run.metrics, "metrics"):
+        # A subgroup may be named after a patient or a day, and the operating point goes with the predictor.
+        if run.metrics.exists() and {"subgroups", "operating_point"} & set(read_json(run.metrics, "metrics")):
             outputs += [run.metrics, run.card]
     return sorted(output for output in outputs if output.exists())
 

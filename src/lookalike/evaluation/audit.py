@@ -59,8 +59,8 @@ class Doubt:
     score: float
     """How doubtful the given label is: the total probability of all other classes, under that same assumption.
 
-    A grade is weighted by its distance from the given grade. With findings, the score is the highest probability that
-    any single finding is labelled wrongly.
+    A grade is weighted by its distance from the given grade. With findings, the other classes are the labels that have
+    one finding more or one fewer.
     """
 
 

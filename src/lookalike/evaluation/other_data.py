@@ -10,8 +10,9 @@ from lookalike.cache.images import ImageCache, decode_dataset
 from lookalike.cache.survey import survey
 from lookalike.checks.duplicates import mark_duplicates
 from lookalike.checks.inspection import inspect_dataset
+from lookalike.config.ancestors import UNKNOWN_ANCESTOR, Ancestors
 from lookalike.config.options import Split
-from lookalike.config.settings import Config
+from lookalike.config.settings import Config, read_config
 from lookalike.console import muted, note
 from lookalike.data.cases import files_of
 from lookalike.data.dataset import Case, Dataset
@@ -35,6 +36,8 @@ from lookalike.storage.versions import read_json
 CALIBRATION = "calibration"
 """The split name of the images that a run was recalibrated to. They are left out of other data as training images are.
 """
+_EARLIER = "earlier"
+"""The split name of the images that a model had learned before its run began, by way of `--start-from`."""
 
 
 @dataclass(frozen=True)
@@ -193,6 +196,8 @@ def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | No
             "This model came without the list of its training images, so they cannot be left out. If these data "
             "include any of them, the metrics are too high."
         )
+    elif not Ancestors.of(config.start_from).is_complete:
+        dataset.warn(UNKNOWN_ANCESTOR)
     trained = _trained(run_cases, config)
     split_of, digests = {case.digest: case.split for case in run_cases}, [case.digest for case in dataset.cases]
     chosen = [row for row, case in enumerate(dataset.cases) if on in (None, case.split or split_of.get(case.digest))]
@@ -241,11 +246,27 @@ def cases_with_digests(run: RunFolder, digests: set[str], other: Dataset, model:
 
 
 def _run_cases(run: RunFolder, other: Dataset) -> list[Case]:
-    return with_known_groups(read_split(run.split).cases, other.cases) if run.marker.exists() else []
+    return [case for cases in _cases_by_run(run, other) for case in cases]
+
+
+def _cases_by_run(run: RunFolder, other: Dataset) -> list[list[Case]]:
+    """Return the cases that shaped the model in each of the run's ancestors, and lastly the cases of the run itself.
+
+    An ancestor's case is left out if a later run used it in the same way.
+    """
+    if not run.marker.exists():
+        return [[]]
+    by_run = [read_split(run.split).cases]
+    uses = {(case.digest, case.split) for case in by_run[0]}
+    for cases in Ancestors.of(read_config(run.config).start_from).cases:
+        further = [case for case in cases if uses.isdisjoint({(case.digest, case.split), (case.digest, "train")})]
+        uses |= {(case.digest, case.split) for case in further}
+        by_run.insert(0, [replace(case, split=_EARLIER) if case.split == "train" else case for case in further])
+    return [with_known_groups(cases, other.cases) for cases in by_run]
 
 
 def _trained(cases: list[Case], config: Config) -> list[Case]:
-    splits = ("train", CALIBRATION, "val") if config.budget.refit else ("train", CALIBRATION)
+    splits = ["train", CALIBRATION, _EARLIER] + ["val"] * config.budget.refit
     return [case for case in cases if case.split in splits]
 
 
@@ -264,10 +285,11 @@ def leaked_cases(run: RunFolder, cases: list[Case], trained: list[Case], given: 
     only if it is tied to a training image, as with `--on val`.
     """
     with muted():
-        run_cases = _run_cases(run, given) if trained else []
-    in_split = {case.path for case in run_cases}
-    run_cases += [case for case in trained if case.path not in in_split]  # A segmenter also learns from the gallery.
-    run_cases, learned = rename_coinciding_groups(run_cases, given), {case.path for case in trained}
+        *of_ancestors, own = _cases_by_run(run, given) if trained else [[]]
+    in_splits = {case.path for of_run in (*of_ancestors, own) for case in of_run}
+    own += [case for case in trained if case.path not in in_splits]  # A segmenter also learns from the gallery.
+    run_cases = [case for of_run in (*of_ancestors, own) for case in rename_coinciding_groups(of_run, given)]
+    learned = {case.path for case in trained}
     trained, validated = (
         [case for case in run_cases if case.path in learned],
         [case for case in run_cases if case.split == "val"],

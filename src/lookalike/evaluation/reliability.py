@@ -1,9 +1,12 @@
-"""The warning that accompanies predictions if the model did no better than always predicting the same class."""
+"""The warning that accompanies predictions if the model did no better than always giving the same answer."""
+
+from functools import singledispatch
 
 import numpy as np
 
 from lookalike.metrics.trivial import useless_predictions
 from lookalike.prediction.predictor import Predictor
+from lookalike.prediction.regressor import Regressor
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
 
@@ -23,6 +26,11 @@ def useless_model_notes(run: RunFolder, predictor: Predictor) -> list[str]:
             f"{_OPENING} The run's report says: {text}"
             for text in useless_predictions(read_json(run.metrics, "metrics"))
         ]
+    return _validation_notes(predictor)
+
+
+@singledispatch
+def _validation_notes(predictor: Predictor) -> list[str]:
     classes = np.unique(predictor.score_labels)
     if (predictor.base_rates is None and len(classes) < max(2, predictor.probe.shape[1])) or not len(classes):
         # The baseline below is valid only if every class has validation images.
@@ -38,4 +46,19 @@ def useless_model_notes(run: RunFolder, predictor: Predictor) -> list[str]:
         f"{_OPENING} The {predictor.validation_images:,} validation images do not show that they are better than "
         f"a constant prediction. The model gives the true class a probability of {mean:.0%} on average, against "
         f"{baseline:.0%} for a constant prediction."
+    ]
+
+
+@_validation_notes.register
+def _of_numbers(predictor: Regressor) -> list[str]:
+    if not len(errors := -predictor.scores):
+        return []
+    assert predictor.score_groups is not None
+    mean, baseline = errors.mean(), predictor.median_error[0]
+    standard_error = np.linalg.norm(np.bincount(predictor.score_groups, errors - mean)) / len(errors)
+    if mean + 1.96 * standard_error < baseline:
+        return []
+    return [
+        f"{_OPENING} The {predictor.validation_images:,} validation images do not show that they are better than "
+        f"always answering the median. The mean error is {mean:.4g}, against {baseline:.4g} for the median."
     ]

@@ -173,14 +173,15 @@ def with_subgroups(evaluation: Evaluation, columns: Sequence[Column]) -> Evaluat
     partitions = {
         column.title + column.bands * (repeats[column.title] > 1): column.partition(cases) for column in columns
     }
+    requests = dict(zip(partitions, dict.fromkeys(column.title + column.bands for column in columns), strict=True))
     if not evaluation.with_leaks:
-        return _with_partitions(evaluation, partitions)
+        return _with_partitions(evaluation, partitions, requests)
     if evaluation.answers or evaluation.retrieval:
         is_clean = np.isin(whole.rows, evaluation.rows)
         evaluation = _with_partitions(
-            evaluation, {title: partition.among(is_clean) for title, partition in partitions.items()}
+            evaluation, {title: partition.among(is_clean) for title, partition in partitions.items()}, requests
         )
-    return replace(evaluation, with_leaks=_with_partitions(whole, partitions))
+    return replace(evaluation, with_leaks=_with_partitions(whole, partitions, requests))
 
 
 def _column(dataset: Dataset, name: str, bands: str, naming: set[str]) -> Column:
@@ -276,10 +277,12 @@ def _prediction_side(answers: Answers, among: np.ndarray) -> Side:
     return Side(chosen.labels, chosen.groups, chosen.subgroup_means)
 
 
-def _with_partitions(evaluation: Evaluation, partitions: dict[str, Partition]) -> Evaluation:
+def _with_partitions(evaluation: Evaluation, partitions: dict[str, Partition], requests: dict[str, str]) -> Evaluation:
+    """`requests` holds, for each partition, the value of `--by` that gives it."""
     protocol = "against_each_other" if evaluation.searched is evaluation.queries.model else "against_training"
     subgroups = {
-        title: _of_column(evaluation, partition) | {"protocol": protocol} for title, partition in partitions.items()
+        title: _of_column(evaluation, partition) | {"protocol": protocol, "request": requests[title]}
+        for title, partition in partitions.items()
     }
     members = {
         title: [partition.names[place] for place in partition.members] for title, partition in partitions.items()

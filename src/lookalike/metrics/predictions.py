@@ -263,7 +263,7 @@ class Answers:
         predicted = np.where(self.predicted == NO_ANSWER, NO_ANSWER, probabilities.argmax(axis=1))
         equal = replace(self, probabilities=probabilities, predicted=predicted)
         overall = {name: value for name, value in equal.headlines().items() if name.endswith("accuracy")}
-        by_class = {}
+        by_class: dict[str, Metrics] = {}
         for label in range(len(priors)):
             if "sensitivity" in (of_class := rates(equal.said(label), *self.sides(label), self.groups)):
                 kept = {name: rate for name, rate in of_class.items() if name not in ("ppv", "npv")}

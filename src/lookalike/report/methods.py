@@ -195,8 +195,8 @@ class Methods:
 
     def _statistics(self) -> list[str]:
         metrics, sentences = self._metrics, []
+        unit = self._nouns.groups if metrics["has_groups"] else "sets of duplicates"
         if metrics["intervals"]:
-            unit = self._nouns.groups if metrics["has_groups"] else "sets of duplicates"
             sentences.append(
                 f"The 95% confidence intervals of proportions and of mean scores are Wilson score intervals"
                 f"{self._cite('wilson')}, computed from a cluster-robust variance with {unit} as the clusters. "
@@ -215,14 +215,16 @@ class Methods:
                 f"clustered data{self._cite('clustered roc')}."
             )
         if "differs" in metrics.get("shift", {}):
+            adjusted = "adjusted for the labels and " * ("target" not in metrics)
             sentences.append(
                 f"The mean backbone features of these {self._nouns.cases} were compared with those of the training "
-                f"set by Dempster's test, adjusted for the labels and with {self._nouns.groups} as the units."
+                f"set by Dempster's test, {adjusted}with {unit} as the units."
             )
         if subgroups := metrics.get("subgroups"):
             sentences.append(
                 f"Subgroups by {', '.join(subgroups)} were each compared with all other {self._nouns.cases}, with "
-                "Bonferroni's correction. Each significant gap was tested again after direct standardisation to the "
-                "subgroup's mix of labels."
+                "Bonferroni's correction within each variable. A significant gap in an overall metric was tested again "
+                "after direct standardisation to the subgroup's mix of labels, unless the metric already counts every "
+                "class equally."
             )
         return sentences

@@ -150,10 +150,11 @@ def equal_priors_table(metrics: dict[str, Any]) -> TextTable:
             + [metric_cell(system["answers_per_class"][label], "sensitivity") for system in systems]
             for label in labels
         ]
+    source = "recalibration sample" if metrics.get("is_recalibrated") else "data that the model was developed with"
     note = (
         f"A prior is how common the model takes a {kind.wording.noun} to be before it has seen the "
-        f"{nouns_of(metrics).case}. The usual priors are the frequencies in these data. Equal priors ignore those "
-        f"frequencies, so the model names any rare {kind.name} more often, at the cost of more false alarms."
+        f"{nouns_of(metrics).case}. The usual priors are the frequencies in the {source}. Equal priors ignore "
+        f"those frequencies, so the model names rare {kind.name} more often, at the cost of more false alarms."
     )
     return TextTable("The effect of equal priors", ["%", "Usual priors", "Equal priors"], rows, [note])
 

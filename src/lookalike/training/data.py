@@ -8,6 +8,7 @@ import numpy as np
 
 from lookalike.checks.duplicates import is_held_out
 from lookalike.checks.inspection import Inspection, inspect_dataset
+from lookalike.config.ancestors import Ancestors
 from lookalike.config.effort import ImageSizeRule
 from lookalike.config.request import method_of, run_of
 from lookalike.config.settings import Config
@@ -157,7 +158,8 @@ def _split_like_earlier_run(start: RunFolder, dataset: Dataset, settings: DataSe
     assign_splits(dataset, settings)
     if not has_learned:
         return
-    learned, has_folds = {case.digest for case in earlier if case.split == "train"}, not len(dataset.rows("val"))
+    learned = {case.digest for cases in Ancestors.of(str(start.path)).cases for case in cases if case.split == "train"}
+    has_folds = not len(dataset.rows("val"))
     if count := sum(case.digest in learned and (has_folds or case.split != "train") for case in dataset.cases):
         dataset.warn(
             f"The model given to --start-from has learned {count:,} of the images that are held out for validation or "

@@ -84,7 +84,7 @@ class Findings(LabelKind):
         unknown_classes="The model cannot name these findings. Such an image still counts for its other findings.",
         unscored="findings have fewer than {} too rare to score",
         unfamiliar="no prediction, and counted as negative for every finding",
-        doubt="Each finding is judged separately as present or absent, and a case gets the highest of these scores.",
+        doubt="The other labels are those with one finding more or one fewer.",
         misleading_metrics=("accuracy",),
         reliability_axes=("Probability of a finding, %", "Images with it, %"),
         counting="An image counts for each of its findings.",
@@ -315,18 +315,27 @@ class Findings(LabelKind):
     def doubts(
         self, texts: list[str], labels: Labels, classes: list[str], held_out: list[np.ndarray | None]
     ) -> list[tuple[str, float, float]]:
-        """Score each case by its finding that is likeliest to be wrong, and suggest changing that finding."""
-        errors = np.zeros((len(texts), len(classes)))
-        for column, truths, probabilities in zip(
-            errors.T, self.questions(labels.truths(len(classes))), held_out, strict=True
+        """Weigh each case's label against all labels that differ from it in one finding, and suggest the likeliest.
+
+        As with classes, those labels together start with the same odds as the given label, and the commoner ones get
+        more of that share. If each finding had even odds for itself, one of many rare findings would fit most cases.
+        """
+        ratios, weights = np.zeros((2, len(texts), len(classes)))
+        for column, (truths, probabilities) in enumerate(
+            zip(self.questions(labels.truths(len(classes))), held_out, strict=True)
         ):
             if probabilities is not None:
-                column[truths != UNKNOWN] = probabilities[np.arange(len(probabilities)), 1 - truths[truths != UNKNOWN]]
+                given = truths[known := truths != UNKNOWN]
+                rows, counts = np.arange(len(given)), np.bincount(given)
+                ratios[known, column] = probabilities[rows, 1 - given] / probabilities[rows, given].clip(1e-12)
+                # Without the limit, doubt about a rare finding that is present would drown out all other findings.
+                weights[known, column] = np.minimum(1, counts[1 - given] / counts[given])
+        odds = ratios * weights / weights.sum(axis=1, keepdims=True).clip(1e-12)
         doubts = []
-        for text, of_case in zip(texts, errors, strict=True):
-            (present, unknown), error = findings_in(text), float(of_case.max())
-            suggested = as_text(set(present) ^ {classes[of_case.argmax()]}, unknown) if error > 0.5 else text
-            doubts.append((suggested, max(error, 1 - error), error))
+        for text, of_case in zip(texts, odds, strict=True):
+            (present, unknown), best, total = findings_in(text), float(of_case.max()), float(of_case.sum())
+            suggested = as_text(set(present) ^ {classes[of_case.argmax()]}, unknown) if best > 1 else text
+            doubts.append((suggested, max(best, 1) / (1 + total), total / (1 + total)))
         return doubts
 
     def passing(self, labels: Sequence[str], sign: str, value: str) -> list[str] | None:

@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.cache.run_data import open_run_data, read_run_split
+from lookalike.config.ancestors import UNKNOWN_ANCESTOR, Ancestors
 from lookalike.config.options import DEFAULT_LEVEL, AnyPath, Split
 from lookalike.config.settings import read_config
-from lookalike.console import warn
+from lookalike.console import muted, note, warn
 from lookalike.data.dataset import SPLITS, Dataset, connected, group_codes
 from lookalike.data.labels.text import folded
 from lookalike.data.nouns import Nouns
+from lookalike.data.patients import with_known_groups
 from lookalike.errors import LookalikeError, counted
 from lookalike.evaluation.compare.cells import Outcome
 from lookalike.evaluation.compare.ranking import compared
@@ -50,9 +52,10 @@ def compare_runs(
     baseline: str | None,
     open_model: Callable[[Path], Encoder],
     cache_dir: AnyPath | None,
+    hide_names: bool = False,
 ) -> Table:
     """Score the runs' models on their common cases of the split `on`, and return the result of the comparison."""
-    names = _names_of(runs)
+    names = _names_of(runs, hide_names)
     for run in runs:
         run.require_model()
         check_split_is_unseen(read_config(run.config), on)
@@ -65,11 +68,13 @@ def compare_runs(
             )
     if len(kinds := dict.fromkeys(dataset.kind.name for dataset in datasets)) > 1:
         raise LookalikeError(f"The runs learned {' and '.join(kinds)}. Give runs with the same kind of label.")
-    common = common_cases(datasets, on)
+    configs = [read_config(run.config) for run in runs]
+    ancestors = [Ancestors.of(config.start_from) for config in configs]
+    common = common_cases([_with_ancestors(*of_run, on) for of_run in zip(datasets, ancestors, strict=True)], on)
     # Relevance must mean the same for every run, so all searches are judged by the first run's labels.
     truth, has_groups = datasets[0].numbered()[common.rows[0]], any(dataset.has_groups for dataset in datasets)
     queries = Embedded.of(np.empty((len(common.groups), 0)), truth, common.groups, has_groups)
-    warnings = _warnings_about(common, on)
+    warnings = _warnings_about(common, on) + [UNKNOWN_ANCESTOR] * any(not of_run.is_complete for of_run in ancestors)
     if not can_search_each_other(queries):
         raise LookalikeError(" ".join([f"The runs have too few {on} cases in common to be compared.", *warnings]))
 
@@ -83,7 +88,6 @@ def compare_runs(
         name: [Outcome(replace(queries, vectors=vectors), of_run)]
         for name, (vectors, _, _), of_run in zip(names, scored, answers, strict=True)
     }
-    configs = [read_config(run.config) for run in runs]
     variants = [Variant(name, {}, {"method": config.method}) for name, config in zip(names, configs, strict=True)]
     scores = compared(variants, outcomes, baseline, 1, by_predictions=True)
     for row, (_, _, backbone) in zip(scores["rows"], scored, strict=True):
@@ -145,9 +149,17 @@ def common_cases(datasets: Sequence[Dataset], on: Split) -> CommonCases:
     return CommonCases(list((table - starts[:-1]).T), groups[table[:, 0]], left_out)
 
 
+def _with_ancestors(dataset: Dataset, ancestors: Ancestors, on: Split) -> Dataset:
+    """Return a run's data set, followed by the cases that its model had seen before the run began."""
+    seen = [case for cases in ancestors.cases for case in cases if case.split in SPLITS[: SPLITS.index(on)]]
+    with muted():
+        return Dataset([*dataset.cases, *with_known_groups(seen, dataset.cases)])
+
+
 def _warnings_about(common: CommonCases, on: Split) -> list[str]:
     reasons = {
-        "trained_on": f"a run used them, their duplicates or their groups to train or choose its model. {_SAME_SPLIT}",
+        "trained_on": "they, their duplicates or their groups were used to train or choose a model, or a model that it "
+        f"started from. {_SAME_SPLIT}",
         "not_shared": "they are not in the data of every run.",
         "labelled_differently": "the runs give them different labels.",
     }
@@ -192,11 +204,17 @@ def _predict_alike(answers: Sequence[Answers | None]) -> bool:
     return len(classes) == 1 and None not in classes
 
 
-def _names_of(runs: Sequence[RunFolder]) -> list[str]:
-    """Return a name for each run's row: its folder's name, with its place in the list if two folders share a name."""
+def _names_of(runs: Sequence[RunFolder], hide_names: bool) -> list[str]:
+    """Return a name for each run's row: its folder's name, with its place in the list if two folders share a name.
+
+    If names are hidden, by the user now or by any of the runs, the rows are only numbered.
+    """
     folders = [run.path.resolve() for run in runs]
     if len(set(folders)) < max(2, len(folders)):
         raise LookalikeError("A comparison of finished runs needs two or more different runs. Name each run once.")
+    if hide_names or any(run.hides_names for run in runs):
+        note("Names are hidden, so the runs are numbered in the order in which you gave them.")
+        return [f"run {place}" for place in range(1, len(runs) + 1)]
     counts = Counter(folder.name for folder in folders)
     return [folder.name + f" ({place})" * (counts[folder.name] > 1) for place, folder in enumerate(folders, 1)]
 
