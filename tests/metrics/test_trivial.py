@@ -32,7 +32,7 @@ def test_a_constant_answer_is_named_and_its_calibration_is_no_merit():
     assert calibration_cell(metrics).value == "–"
 
 
-@pytest.mark.parametrize(("right", "words"), [(54, "may be chance"), (40, "40.0% against 50.0%."), (80, None)])
+@pytest.mark.parametrize(("right", "words"), [(54, "may be due to chance"), (40, "40.0% against 50.0%."), (80, None)])
 def test_a_lead_counts_only_beyond_noise(right, words):
     is_right = np.arange(100) // 2 < right // 2
     metrics = predicted(["a", "b"] * 50, np.eye(2)[(np.arange(100) + ~is_right) % 2])

@@ -258,7 +258,7 @@ def unscored_classes(dataset: Dataset) -> list[str]:
 
 def warn_of_unscored(dataset: Dataset) -> None:
     if unscored := unscored_classes(dataset):
-        fate = "two test groups, and are" if len(dataset.rows("test")) else "six groups, and may be"
+        fate = "two test groups (such as patients), and are" if len(dataset.rows("test")) else "six groups, and may be"
         dataset.warn(f"{len(unscored):,} {dataset.kind.wording.unscored.format(fate)}: {some_of(unscored)}.")
 
 

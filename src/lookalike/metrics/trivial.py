@@ -120,10 +120,10 @@ def _trivial_search(metrics: Metrics) -> list[str]:
         label = max(per_class, key=lambda label: per_class[label]["queries"])
         named = f" ({metrics.get('class_names', {}).get(label, label)})"
     return [
-        f"The search does {verdict} than a trivial rule in one respect. The most similar {nouns.case} shares a label "
-        f"with the query for {model['recall_at_1']:.1%} of the queries (R@1), whereas always returning {nouns.a_case} "
-        f"with the commonest label{named} would give {commonest:.1%}. That gap was not tested for "
-        "significance, and the rule never finds any other label. "
+        f"The search does {verdict} than a trivial rule in one respect. For {model['recall_at_1']:.1%} of the "
+        f"{nouns.cases} that were looked up, the most similar {nouns.case} shares their label (R@1). The rule of "
+        f"always returning {nouns.a_case} with the commonest label{named} would give {commonest:.1%}, although it is "
+        "wrong for every other label. This difference was not tested for significance. "
         f"{merit}"
     ]
 
@@ -145,7 +145,7 @@ def shortfall(subject: str, rule: str, metrics: Metrics, name: str, baseline: fl
         return []
     comparison = f"the {METRIC_TITLES[name]} is {metrics[name]:z.1%} against {baseline:.1%}"
     if metrics[name] > baseline + _ROUNDING:
-        return [f"{subject} not shown to be better than {rule}: {comparison}, but that lead may be chance."]
+        return [f"{subject} not shown to be better than {rule}: {comparison}, but that lead may be due to chance."]
     return [f"{subject} no better than {rule}: {comparison}."]
 
 

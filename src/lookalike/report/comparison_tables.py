@@ -85,8 +85,8 @@ def _ranking(result: dict[str, Any], title: str) -> TextTable:
         "Rank": [f"{row['rank']}{'*' * row['tied_with_best']}" for row in rows],
     } | {heading_of(name): [_mean_and_deviation(name, row["values"][name]) for row in rows] for name in names}
     rank = (
-        f"Rank is by {METRIC_TITLES[names[0]]}. A star marks the rows that may be the best: the first, and each row "
-        "that a test against the first does not show to be worse."
+        f"Rank is by {METRIC_TITLES[names[0]]}. A star marks the rows that may be the best: the row of rank 1, and "
+        "each row that is not significantly worse than that one."
     )
     return _table_of(title, columns, [rank, *explained(names, result)])
 
@@ -149,8 +149,9 @@ def _pair(result: dict[str, Any], row: Row) -> TextTable:
         for gap in [row["differences"][name]]
     ]
     notes = [
-        "Differences of percentages are in points. The 95% interval is for a metric that you chose beforehand. The "
-        "corrected intervals are widened for the number of comparisons, and give the verdict. “Within noise” means "
+        "Differences of percentages are in percentage points. Quote the 95% interval only for a single metric that "
+        "you chose before seeing the results. The corrected intervals are wider, because one of many comparisons can "
+        "look significant by chance, and the verdict rests on them. “Within noise” means "
         "that the corrected interval includes 0, and not that the two models are equal."
     ]
     header = ["", "Difference", "95% interval", "Corrected interval", "Verdict"]

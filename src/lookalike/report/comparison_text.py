@@ -46,7 +46,7 @@ def comparison_conclusion(result: dict[str, Any]) -> str:
     value, next_value = (metric_text(metric, mean(row["values"][metric]), "%") for row in (best, others[0]))
     figures = f"{value}, against {next_value} for “{others[0]['name']}”"
     if not tied and not _has_one_seed(result, best):
-        opening = f"“{best['name']}” is the best {noun} by {title}: {figures}. That lead is larger than noise."
+        opening = f"“{best['name']}” is the best {noun} by {title}: {figures}. That lead is unlikely to be chance."
         return " ".join([opening, *_against_baseline(result), *_meanings(result)])
     sentences = [f"No {noun} is shown to be the best. “{best['name']}” has the best {title}: {figures}."]
     if not tied:
@@ -62,7 +62,7 @@ def comparison_conclusion(result: dict[str, Any]) -> str:
             else f"Its lead over {names} could be due to chance."
         )
     if tied and (beaten := [f"“{row['name']}”" for row in others if not row["tied_with_best"]]):
-        sentences.append(f"Its lead over {in_words(beaten)} is larger than noise.")
+        sentences.append(f"Its lead over {in_words(beaten)} is unlikely to be chance.")
     return " ".join([*sentences, *_against_baseline(result), *_meanings(result)])
 
 
@@ -91,7 +91,7 @@ def _against_baseline(result: dict[str, Any]) -> list[str]:
         if parts:
             sentences.append(f"Compared with “{result['baseline']}”, “{row}” is {', and '.join(parts)}.")
     if _clear_differences(result) and not sentences and result["judged"][1:]:
-        return [f"In the other metrics, no difference from “{result['baseline']}” is shown to be larger than noise."]
+        return [f"In the other metrics, every difference from “{result['baseline']}” could be due to chance."]
     return sentences
 
 
@@ -196,8 +196,8 @@ def comparison_remarks(result: dict[str, Any]) -> list[str]:
         ]
     if result.get("finished_runs"):
         remarks.append(
-            "The verdicts are about these very models. To learn whether a method or setting is better whatever the "
-            "seed, give compare the data instead of the runs."
+            "The verdicts hold only for these models. Training involves chance, so training them again could change "
+            "the order. To compare methods over several trainings, use `lookalike compare DATA`."
         )
     elif result["folds"]:
         remarks.append(

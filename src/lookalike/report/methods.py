@@ -9,7 +9,7 @@ from lookalike.cache.run_data import read_run_split
 from lookalike.config.settings import Config
 from lookalike.data.dataset import SPLITS
 from lookalike.data.nouns import Nouns, counts_of, nouns_of
-from lookalike.errors import counted
+from lookalike.errors import counted, in_words
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.report.model_description import model_sentences
 from lookalike.report.operating_point import basis_of, positive_name
@@ -147,14 +147,15 @@ class Methods:
             )
         if "equal_priors" in metrics:
             sentences.append(
-                f"For equal priors, Bayes' rule took each {kind.wording.noun}'s frequency out of the probabilities."
+                "For the results with equal priors, the probabilities were adjusted by Bayes' rule so that they no "
+                f"longer depended on how common each {kind.wording.noun} was."
             )
         if "operating_point" in metrics:
             sentences.append(
                 f"At the operating point, {nouns.a_case} was called positive if its probability of "
                 f"{positive_name(metrics)} reached a threshold. "
-                f"{basis_of(metrics)} The choice allowed for the size of that sample and for correlation within "
-                f"{nouns.groups}, so that new {nouns.cases} reach the goal on average."
+                f"{basis_of(metrics)} It was corrected for the size of that sample and for the correlation between "
+                f"{nouns.cases} of one {nouns.group}, so that this goal is met on average in new {nouns.cases}."
             )
         if "target" in metrics:
             sentences.append(
@@ -222,7 +223,7 @@ class Methods:
             )
         if subgroups := metrics.get("subgroups"):
             sentences.append(
-                f"Subgroups by {', '.join(subgroups)} were each compared with all other {self._nouns.cases}, with "
+                f"Each subgroup by {in_words(subgroups)} was compared with all other {self._nouns.cases}, with "
                 "Bonferroni's correction within each variable. A significant gap in an overall metric was tested again "
                 "after direct standardisation to the subgroup's mix of labels, unless the metric already counts every "
                 "class equally."

@@ -93,7 +93,7 @@ def _overall_table(metrics: dict[str, Any]) -> TextTable:
         # differential of all classes always includes the true class.
         cells |= dict.fromkeys(
             cells.keys() & _GOOD_FOR_CONSTANT_PREDICTIONS,
-            Cell("–", "left out, since a constant prediction would score well too"),
+            Cell("–", "not shown, since even a useless model can score well here"),
         )
     elif metrics.get("differential_size") == len(metrics.get("answers_per_class", ())):
         cells["differential_coverage"] = Cell("–", "left out, since the model rules nothing out")
@@ -271,11 +271,13 @@ def _tables_of_column(metrics: dict[str, Any], title: str, column: dict[str, Any
     told = metric_cell(column, "auroc_within_class")
     nouns, noun = nouns_of(metrics), kind_of(metrics).wording.noun
     notes = [
-        f"▲ and ▼ mark a significant difference from all other {nouns.cases}, corrected for this column's "
-        f"{column['comparisons']:,} comparisons. A subgroup with more of the hard labels scores lower for that reason "
-        "alone, so a difference is marked only if it remains when both sides have the same mix of labels.",
-        f"Among {nouns.cases} of the same {noun}, logistic regression on the model's features predicts {title} with "
-        f"an AUROC of {told.value}% ({told.detail}). Guessing scores 50%."
+        f"▲ and ▼ mark a significant difference from all other {nouns.cases}, corrected for the "
+        f"{column['comparisons']:,} comparisons that were made for {title}. A subgroup scores lower if it has more of "
+        "the labels that are hard to recognise, so a difference is marked only if it remains when both sides have the "
+        "same mix of labels.",
+        f"To check whether the model can tell {title} from {nouns.a_case}, a logistic regression predicted {title} "
+        f"from the model's features, among {nouns.cases} of the same {noun}. Its AUROC was {told.value}% "
+        f"({told.detail}), where guessing scores 50%. A high value means that the results could depend on {title}."
         if told.detail
         else f"There are too few {nouns.cases} to say whether the model's features hold information on {title}.",
     ]

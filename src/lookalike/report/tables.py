@@ -22,7 +22,7 @@ TERMS = {
     "differential_coverage": "Differential: the list of classes that the model cannot rule out for an image. It is "
     "meant to include the true class for 90% of the images of each class. A shorter list is more useful.",
     "unfamiliar_share": "Unfamiliar: the share of images that get no prediction, because they are unlike the training "
-    "images. The limit is set to flag about 1% even of images from the same source. A flagged image counts as wrong "
+    "images. About 1% is normal even for images from the same source. Such an image counts as wrong "
     "and as negative for every class, and its differential holds every class.",
     "sensitivity": "Sensitivity: the share of a class's images that were predicted as that class.",
     "specificity": "Specificity: the share of all other images that were not predicted as that class.",
@@ -46,17 +46,19 @@ TERMS = {
     "recall_at_2": "R@2, R@4 and R@10: like R@1, but it is enough that one of the nearest 2, 4 or 10 images is right.",
     "balanced_recall_at_1": "Balanced R@1: the mean of each class's R@1, so that a rare class counts as much as a "
     "common one.",
-    "map_at_r": "MAP@R (mean average precision at R): if R images have the query's class, it scores the first R "
-    "results, and counts early ones more. It is 100% if all R are right.",
+    "map_at_r": "MAP@R (mean average precision at R): how well the search ranks all images of the query's class "
+    "above the others. If there are R such images, it checks the first R results, and counts the earlier ones more. "
+    "It is 100% if all R are right.",
     "paper_map": "Papers' mAP: MAP@R as the code of some publications on metric learning computes it. Quote it only to "
     "compare with such work.",
     "same_group_recall_at_1": "Own group first: a separate test, in which the query may find other images of its own "
-    "{group}. It is how often one of them then comes first. A high value shows that the search sees visual detail.",
+    "{group}. It is how often one of them then comes first. A high value shows that the search recognises the "
+    "individual {group}, and not only its label.",
     "nmi": "NMI (normalised mutual information): the images are sorted by similarity into as many clusters as there "
     "are classes (k-means), without their labels. NMI is near 0% if the clusters are unrelated to the classes, and "
     "100% if each cluster is one class.",
-    "f1": "F1: a second score of those clusters, and not of the predictions. It is the F1 score of taking two images "
-    "in one cluster to have the same class.",
+    "f1": "F1: a second score of those clusters, and not of the predictions. It is 100% if every two images of one "
+    "class share a cluster, and no two images of different classes do.",
     "untrained": "Untrained backbone: the published neural network that the training started from.",
     "commonest_class": "Always the commonest class: a trivial rule that ignores the query, and returns only images "
     "with the commonest label. For NMI and F1, it puts all images into one cluster. A dash marks a metric that was "

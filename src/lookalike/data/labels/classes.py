@@ -44,8 +44,8 @@ class Classes(LabelKind):
         match="the same class",
         unknown_classes="The model never learned these classes, so their images count only in the share of "
         "unfamiliar images.",
-        unrelated_case=" The learned part is nearly full for two images with the same likeliest class, so they score "
-        "about {:.2f} even if they look different. Only a score above that shows that they look alike.",
+        unrelated_case=" Two images that the model puts in the same class therefore score about {:.2f}, even if they "
+        "look different. A higher score shows that they also look alike.",
     )
 
     @classmethod

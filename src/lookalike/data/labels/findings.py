@@ -34,12 +34,13 @@ from lookalike.errors import LookalikeError, Message, counted, some_of
 
 _TERMS = {
     "unfamiliar_share": "Unfamiliar: the share of images that get no prediction, because they are unlike the training "
-    "images. The limit is set to flag about 1% even of images from the same source. A flagged image counts as negative "
+    "images. About 1% is normal even for images from the same source. Such an image counts as negative "
     "for every finding, and its differential holds every finding.",
     "balanced_accuracy": "Balanced accuracy: the mean of each finding's sensitivity and specificity. A model that "
     "never reports a finding scores 50%.",
     "auroc": "Macro AUROC: how often an image with a finding gets a higher probability for it than an image "
-    "without it, averaged over the findings. Guessing scores 50%. Any finding that a label leaves open is left out.",
+    "without it, averaged over the findings. Guessing scores 50%. An image is left out for any finding "
+    "that its label marks as uncertain or unknown.",
     "calibration_error": "Calibration error: how far a finding's probability lies, on average, from how often the "
     "finding is present.",
     "differential_coverage": "Differential: the list of findings that the model cannot rule out for an image. It is "
@@ -47,17 +48,17 @@ _TERMS = {
     "sensitivity": "Sensitivity: the share of the images with a finding for which its probability is above 50%. A "
     "rare finding seldom reaches 50%, so read the AUROC and the differential too.",
     "specificity": "Specificity: the share of the images without a finding for which its probability is at most 50%.",
-    "ndcg_at_10": "{usual} The relevance of two images is the share of their findings that both have. Two images "
-    "without findings are fully relevant to each other.",
+    "ndcg_at_10": "{usual} Two images match by the share of their findings that both have. Two images without "
+    "findings match fully.",
     "recall_at_1": "R@1 (recall): how often the nearest image shares a finding with the query. If the query has no "
     "finding, a neighbour with no finding is right.",
     "balanced_recall_at_1": "Balanced R@1: the mean of each finding's R@1. A query is listed under its rarest "
     "finding, but a neighbour that shares any of its findings is right.",
     "map_at_r": "{usual} Here an image is right if it shares a finding with the query.",
     "nmi": "{usual} Here the class of an image is its rarest finding.",
-    "per_class": "In this table, a query with several findings counts only for the rarest of them. Its counts are "
-    "therefore smaller than those in the table of predictions. A neighbour is right if it shares any of the query's "
-    "findings, which need not be the row's.",
+    "per_class": "In this table, a query with several findings counts only for the rarest of them. The counts "
+    "are therefore smaller than in the table of predictions. A neighbour is right if it shares any finding with the "
+    "query, even one that is not named in the row.",
 }
 
 
@@ -82,7 +83,7 @@ class Findings(LabelKind):
         match="the neighbours that share a finding with the query, or that have no finding when the query has none",
         relevance="Two images were relevant to each other by the overlap (Jaccard) of their known findings.",
         unknown_classes="The model cannot name these findings. Such an image still counts for its other findings.",
-        unscored="findings have fewer than {} too rare to score",
+        unscored="findings have fewer than {} too rare to score reliably",
         unfamiliar="no prediction, and counted as negative for every finding",
         doubt="The other labels are those with one finding more or one fewer.",
         misleading_metrics=("accuracy",),
