@@ -17,6 +17,7 @@ from lookalike.io import mask_folders
 from lookalike.segment import probe
 from lookalike.segment.job import prepare
 from lookalike.segment.segmenter import open_segmenter
+from lookalike.segment.unet import UNet
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -190,6 +191,12 @@ def test_validation_labels_set_the_peak_that_a_mask_needs(segmented_run, tmp_pat
     assert (after[order[20:]] == before[order[20:]]).all()
     # If the background class has the highest peaks, only a tenth of the other images may lose their masks.
     assert (with_background(order[40:])[order[4:]] == before[order[4:]]).all()
+
+
+def test_an_untrained_unet_starts_at_the_structures_shares():
+    (unet := UNet(None, 4, (16, 16), outputs=2)).start_from(torch.tensor([0.2, 0.0]))
+    shares = unet(torch.full((1, 16, 16, 3), 128.0)).sigmoid().mean(dim=(0, 2, 3))
+    assert shares.tolist() == pytest.approx([0.2, 0.01], rel=0.3)
 
 
 def test_the_probe_is_a_logistic_regression(monkeypatch):

@@ -46,6 +46,7 @@ _DRAWN_FOR_HALF_A_BATCH = 30
 _WEIGHT_OF_PRESENCE, _SHARE_AT_THE_PEAK = 0.3, 0.002
 _SHARE_OF_EMPTY_MASKS, _MOST_OBJECTS_LOST = 0.95, 0.1
 _FEWEST_PEAKS, _MOST_PEAKS = 10, 200
+_MASKS_FOR_THE_SHARES = 64
 
 
 @dataclass(frozen=True)
@@ -213,6 +214,9 @@ class SegmenterTrainer:
             unet = UNet(self.encoder, settings.width, self.size, self.encoder_weights, len(self.structures) or 1).to(
                 device
             )
+        if self.drawn:
+            picks = np.random.default_rng(0).choice(len(numbers), (_MASKS_FOR_THE_SHARES, 1), p=chances)
+            unet.start_from(torch.cat([targets_of(pick).mean(dim=(2, 3)) for pick in picks]).mean(dim=0))
         description = Description(
             settings=settings,
             encoder=self.encoder,

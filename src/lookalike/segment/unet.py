@@ -24,6 +24,7 @@ Shape = tuple[int, int]
 """An image's height and width, in the order of an array's axes. `Size` has the width first."""
 
 _DEPTH = 3
+_GAIN_OF_THE_LAST_FEATURES, _LEAST_SHARE = 8, 0.01
 _PLAIN = Architecture(name="U-Net", family="timm", arguments={})
 
 
@@ -105,6 +106,19 @@ class UNet(nn.Module):
         for block, skip in zip(self.up, reversed(skips), strict=True):
             features = block(torch.cat([interpolate(features, skip.shape[2:], mode="nearest-exact"), skip], dim=1))
         return resized(self.logit(features), pixels.shape[1:3])
+
+    @torch.no_grad()
+    def start_from(self, shares: Tensor) -> None:
+        """Make the untrained U-Net predict each structure's share (K,) of the pixels, and let its logits move faster.
+
+        Adam moves a weight by about the learning rate in a step. From the usual start, the background would keep a
+        high probability for hundreds of steps, and drown a small object in the Dice loss.
+        """
+        *_, norm = (layer for layer in self.up.modules() if isinstance(layer, nn.BatchNorm2d))
+        assert self.logit.bias is not None
+        norm.weight.mul_(_GAIN_OF_THE_LAST_FEATURES)
+        self.logit.weight.div_(_GAIN_OF_THE_LAST_FEATURES)
+        self.logit.bias.copy_(shares.logit(_LEAST_SHARE))
 
     def _encode(self, pixels: Tensor) -> list[Tensor]:
         levels = [self.normalise(pixels)]
