@@ -166,7 +166,8 @@ def _through_mlp(arm: Arm, read: Tensor, middle: Tensor) -> Tensor:
     """
     norm, mlp, scale = arm
     hidden = mlp.fc1(norm(middle))
-    gates = (mlp.act(hidden) / hidden).nan_to_num(0, 0, 0)
+    # `nan_to_num` would be simpler, but OpenVINO 2026.5 computes it wrongly on a CPU without AVX-512.
+    gates = mlp.act(hidden) / (hidden + (hidden == 0).to(hidden.dtype))
     return scale((gates * (_through_norm(norm, read, middle) @ mlp.fc1.weight.T)) @ mlp.fc2.weight.T)
 
 
