@@ -9,6 +9,7 @@ from sklearn.linear_model import QuantileRegressor
 from lookalike.data.labels import Labels, Numbers
 from lookalike.inference.encoded import Encoded
 from lookalike.metrics.predictions import answers_of
+from lookalike.metrics.probes import probe_with
 from lookalike.metrics.ridge import blended_probe, ridge_probes
 from lookalike.prediction.regressor import Regressor
 
@@ -80,6 +81,12 @@ def test_the_probes_are_ridge_regressions_and_their_blend_is_a_median_regression
     probe, _ = blended_probe([identity, identity], features.T[:, None], values, np.arange(3000))
     median = QuantileRegressor(alpha=0).fit(features, values)
     np.testing.assert_allclose(features @ probe[:2, 0] + probe[2], median.predict(features), atol=0.2)
+
+
+def test_a_feature_that_varies_only_by_rounding_gets_no_weight():
+    features = np.random.default_rng(0).normal(size=(40, 3)) * [1, 0.05, 1e-7]
+    for probe in (ridge_probes(features, features[:, 0]), probe_with(1, features, features[:, 0] > 0)):
+        assert probe[:2].all() and not probe[2].any()
 
 
 def test_the_metrics_agree_with_scikit_learn_and_scipy():

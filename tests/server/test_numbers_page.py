@@ -18,7 +18,7 @@ def test_the_page_shows_a_value_and_takes_a_number_as_a_label(pictures, quick, t
     expect(page.locator("#columns details[title=label] label")).to_have_text(model.classes)
     expect(page.locator("#value")).to_contain_text("(90% interval: ")
     # The page predicts from the stored embedding, which may have been computed in bfloat16.
-    assert float(page.inner_text("#value b")) == pytest.approx(model.predict([query]).value[0], abs=1)
+    assert float(page.inner_text("#value b")) == pytest.approx(model.predict([query]).value[0], abs=0.5)
     expect(page.locator("#neighbours b").first).to_contain_text("Value ")
     page.locator("#value").get_by_text("Why?").click()
     expect(page.locator("#case .note")).to_contain_text("raise the predicted value")

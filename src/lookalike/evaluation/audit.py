@@ -16,7 +16,7 @@ from lookalike.data.splits import deal_folds
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.inference.encoder import Encoder
-from lookalike.metrics.probes import fit_scales, kernel_features, logits_of, probe_with
+from lookalike.metrics.probes import fit_scales, kernel_features, logits_of, probe_with, standardisation
 from lookalike.metrics.retrieval import Embedded, can_search_each_other, nearest
 from lookalike.storage.cache import Cache
 
@@ -183,7 +183,8 @@ def _plausible(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _standardised(features: np.ndarray) -> np.ndarray:
-    return (features - features.mean(axis=0)) / np.maximum(features.std(axis=0), 1e-6)
+    mean, scale = standardisation(features)
+    return ((features - mean) / scale).astype(features.dtype)
 
 
 def _outliers(features: np.ndarray, neighbours: list[list[tuple[int, float]]]) -> list[tuple[int, float]]:

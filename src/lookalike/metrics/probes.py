@@ -17,12 +17,24 @@ from lookalike.metrics.retrieval import Embedded
 # The inverse L2 penalties (scikit-learn's C) to try. The first is used when there are no validation images.
 _PENALTIES = (0.01, 0.001, 0.1)
 _KERNEL_LANDMARKS = 2000
+_LEAST_SHARE_OF_THE_DEVIATION = 1e-3
 
 _CALIBRATION_FOLDS = 5
 # The standard deviation of a Gaussian prior that keeps the calibration close to the plain mean of the probes' logits.
 _PRIOR_DEVIATION = 0.5
 
 _PREDICTABILITY_FOLDS, _FEWEST_GROUPS_OF_A_VALUE = 5, 10
+
+
+def standardisation(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and the scale (F,) that standardise each feature.
+
+    A feature that varies only by rounding, as a dimension does that whitening has projected out, gets an infinite
+    scale. A probe would otherwise give it a huge weight, and predictions would depend on the runtime's rounding.
+    """
+    deviations = features.std(axis=0, dtype=np.float64)
+    is_informative = deviations > _LEAST_SHARE_OF_THE_DEVIATION * deviations.mean()
+    return features.mean(axis=0, dtype=np.float64), np.where(is_informative, deviations, np.inf)
 
 
 def fit_probe(train: np.ndarray, labels: np.ndarray, val: np.ndarray, val_labels: np.ndarray) -> np.ndarray:
@@ -50,15 +62,14 @@ def _probes(inverse_penalties: Sequence[float], train: np.ndarray, labels: np.nd
         return
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
-    from sklearn.preprocessing import StandardScaler
 
-    scaler = StandardScaler().fit(train.astype(np.float64))
-    standardised = scaler.transform(train)
+    mean, scale = standardisation(train)
+    standardised = ((train - mean) / scale).astype(np.result_type(train, np.float32))
     for inverse_penalty in inverse_penalties:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             model = LogisticRegression(C=inverse_penalty, max_iter=200).fit(standardised, labels)
-        weights = model.coef_ / scaler.scale_
-        probe = np.vstack([weights.T, model.intercept_ - weights @ scaler.mean_])
+        weights = model.coef_ / scale
+        probe = np.vstack([weights.T, model.intercept_ - weights @ mean])
         # For two classes scikit-learn gives a single logit, which is split into one for each class.
         yield probe if probe.shape[1] > 1 else np.hstack([-probe, probe]) / 2
 

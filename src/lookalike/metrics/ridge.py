@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from lookalike.metrics.probes import standardisation
+
 _PENALTIES = np.geomspace(1, 1e5, 11)
 _FOLDS = 5
 # The standard deviation of a Gaussian prior that keeps the blend close to the plain mean of the probes.
@@ -17,14 +19,13 @@ def ridge_probes(features: np.ndarray, values: np.ndarray, can_validate: bool = 
     `can_validate`, only the probe with the least leave-one-out error is returned.
     """
     from sklearn.linear_model import Ridge, RidgeCV
-    from sklearn.preprocessing import StandardScaler
 
-    scaler = StandardScaler().fit(features.astype(np.float64))
-    standardised = scaler.transform(features.astype(np.float64))
+    mean, scale = standardisation(features)
+    standardised = (features - mean) / scale
     penalties = _PENALTIES if can_validate else np.array([RidgeCV(_PENALTIES).fit(standardised, values).alpha_])
     model = Ridge(penalties).fit(standardised, np.repeat(values[:, None], len(penalties), axis=1))
-    weights = np.atleast_2d(model.coef_) / scaler.scale_
-    return np.vstack([weights.T, model.intercept_ - weights @ scaler.mean_])
+    weights = np.atleast_2d(model.coef_) / scale
+    return np.vstack([weights.T, model.intercept_ - weights @ mean])
 
 
 def blended_probe(
