@@ -53,11 +53,12 @@ def test_a_head_of_ones_own(table, pictures, quick_flags, tmp_path, monkeypatch,
     )
     subprocess.run([sys.executable, "-m", "lookalike", *train, *quick_flags], check=True)
 
-    command("explain", "runs/own", *pictures[:2]).refused("my_parts:LoudestHead", "--plugin")
+    command("export", "runs/own", "-o", "own.onnx").refused("my_parts:LoudestHead", "--plugin")
+    why = command("explain", "runs/own", *pictures[:2], "--json").json()
     assert "my_parts" not in sys.modules
-    why = command("explain", "runs/own", *pictures[:2], "--plugin", "my_parts.py", "--json").json()
-    first, second = lookalike.load("runs/own").embed(pictures[:2])
-    assert why["similarity"] == pytest.approx(first @ second, abs=1e-4)
+    Path("runs/own/model/graph.onnx").unlink()
+    in_pytorch = command("explain", "runs/own", *pictures[:2], "--plugin", "my_parts.py", "--json").json()
+    assert why["similarity"] == pytest.approx(in_pytorch["similarity"], abs=1e-4)
     result = command(*compare, *quick_flags, "--seeds", 1, "--json").json()
     assert [row["name"] for row in result["rows"]] == ["untrained", "single head=average", "single head=loudest"]
     Path("my_parts.py").write_text(block("extending.md", "python").replace("2.0", "4.0"))
@@ -254,7 +255,7 @@ def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, m
     command("index", "runs/a", "cases.csv", "--keep-columns", "age,sex")
     command("embed", "runs/a", table, "-o", "theirs.npz")
     stand_ins = {"DATA": table, "OTHER_DATA": table, "true-masks": table.parent / "masks"}
-    stand_ins |= {"scan.jpg": "query.jpg", "clip.dcm": "query.jpg"}
+    stand_ins |= {"scan.jpg": "query.jpg", "clip.dcm": "query.jpg", "mel": "dotted", "nv": "plain", "12": "1"}
     for page in ("inspect", "audit", "metrics", "searching", "predicting", "explanations", "masks"):
         for arguments in commands_in(ROOT / f"docs/{page}.md"):
             # These two train for minutes, and `runs/ct` is a run of volumes. They have tests of their own.

@@ -81,6 +81,7 @@ assert not (loaded := {"torch", "openvino"} & set(sys.modules)), loaded
 
 def test_accepted_masks_stand(expected):
     if "mask edits" in expected["formats"]:
+        lookalike.load("auto").index("cases/cases.csv")  # The gallery learns where the images now lie.
         (row,) = lookalike.load("auto").segment.export("accepted")
         np.testing.assert_array_equal(np.asarray(Image.open(row["mask"])) > 0, np.tri(28, dtype=bool))
     else:

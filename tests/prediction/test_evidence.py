@@ -82,7 +82,7 @@ class Brightness:
     def __getattr__(self, name):
         return getattr(self._backend, name)
 
-    def run(self, pixels, positions):
+    def run(self, pixels, positions, **_):
         cells = pixels.reshape(-1, 3, 14, 4, 14, 3).mean(axis=(2, 4, 5), dtype=np.float32)
         vectors = np.repeat(cells[..., None], self.subspaces.dim, axis=3)
         outputs = self._backend.run(pixels, positions)

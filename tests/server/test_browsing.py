@@ -3,13 +3,14 @@
 import shutil
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 from helpers import client_at, serving
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from scipy.ndimage import gaussian_filter
 from visiting import give, results
 
@@ -116,15 +117,13 @@ def test_hidden_names_make_no_labels_of_folders_and_clearing_the_cache_deletes_t
 
 
 def test_a_failure_before_the_first_cases_ends_the_server(command, folder):
-    command("serve", folder, "--port", 0, "--backbone", folder).refused(str(folder))
+    with ThreadPoolExecutor(1) as pool:  # The browser of the other tests keeps an event loop running in this thread.
+        pool.submit(command, "serve", folder, "--port", 0, "--backbone", folder).result().refused(str(folder))
 
 
-def test_the_page_of_a_folder(folder, pictures, tiny_dinov2):
-    if not shutil.which("chromium"):
-        pytest.skip("Chromium is not installed")
+def test_the_page_of_a_folder(folder, pictures, tiny_dinov2, browser):
     arguments = ["serve", folder, "--port", "0", "--backbone", tiny_dinov2, "--image-size", "42x56"]
-    with serving([sys.executable, "-m", "lookalike", *arguments]) as address, sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+    with serving([sys.executable, "-m", "lookalike", *arguments]) as address, browser.new_page() as page:
         progress = {"indexed": 1200, "total": 5000, "is_filling": True, "has_failed": False}
         page.route(lambda url: "/api/progress" in url, lambda route: route.fulfill(json=progress))
         page.goto(address)

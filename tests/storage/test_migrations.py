@@ -32,7 +32,8 @@ def test_leaked_images_move_from_the_headline_to_with_leaks(clean, tmp_path):
 
 
 def test_old_results_about_masks_lose_their_paths(tmp_path):
-    metrics = read_old(tmp_path, "mask metrics", {"dice": 0.5, "unusable_masks": {"/jane.png": "no mask for jane"}})
+    old = {"dice": 0.5, "training": {}, "unusable_masks": {"/jane.png": "no mask for jane"}}
+    metrics = read_old(tmp_path, "mask metrics", old)
     assert metrics["unusable_masks"] == {"file 1": "no mask"}
     assert "jane" not in str(read_old(tmp_path, "mask comparison", {"failed": {"ADSL": "/jane.png is gone"}}))
 
