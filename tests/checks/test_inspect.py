@@ -181,7 +181,7 @@ def test_a_given_split_that_leaks_is_loud_and_scored_without_the_leaks(quick_fla
     )
     assert (metrics["leaked_queries"], metrics["with_leaks"]["queries"], metrics["queries"]) == (2, 16, 14)
     assert metrics["map_at_r"] == pytest.approx(expected["map_at_r"])
-    assert "THE SPLIT LEAKS" in outcome.err
+    assert "The split leaks" in outcome.err
     assert "The split leaks" in (tmp_path / "run/report.html").read_text()
 
 

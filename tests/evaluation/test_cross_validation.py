@@ -61,9 +61,9 @@ def test_a_leak_gives_figures_without_it_and_a_warning_in_every_file(table, quic
     opening = (out / "comparison.md").read_text(encoding="utf-8").split("\n\n")
     assert "the best" in opening[0] and opening[1].startswith("**The search of “untrained”")
     for suffix in ("html", "md", "tex", "csv", "json"):
-        assert "THE SPLIT LEAKS" in (out / f"comparison.{suffix}").read_text(encoding="utf-8")
+        assert "The split leaks" in (out / f"comparison.{suffix}").read_text(encoding="utf-8")
     latex = (out / "comparison.tex").read_text(encoding="utf-8")
-    assert all("THE SPLIT LEAKS" in one for one in latex.split(r"\end{table}")[:-1])
+    assert all("The split leaks" in one for one in latex.split(r"\end{table}")[:-1])
 
 
 def test_rows_are_ranked_and_those_like_the_best_are_marked():

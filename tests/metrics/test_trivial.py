@@ -5,8 +5,12 @@ import pytest
 
 import lookalike
 from lookalike.data.labels import Classes, Findings, Grades
+from lookalike.metrics.intervals import mean_of, share
 from lookalike.metrics.overlap import overlap_metrics
 from lookalike.metrics.predictions import answers_of
+from lookalike.metrics.retrieval import Embedded
+from lookalike.metrics.scoring import summarise
+from lookalike.metrics.summary import Repeats
 from lookalike.metrics.trivial import trivial_masks, trivial_results
 from lookalike.report.prediction_tables import answer_tables
 
@@ -68,6 +72,24 @@ def test_a_random_search_is_flagged_and_a_good_one_is_not(grades):
     if grades:
         # The mean relevance of two of three equally common grades is 5 / 9, and the best ten have a relevance of 1.
         assert random["chance_ndcg_at_10"] == pytest.approx(5 / 9, abs=0.003)
+
+
+def test_guessing_among_many_small_classes_is_seldom_taken_for_a_lead():
+    by_hits = [share((np.arange(10) < hits).astype(float), np.arange(10)) for hits in range(11)]
+    trials = np.random.default_rng(0).binomial(10, 1 / 7, size=(2000, 7))
+    assert np.mean([mean_of([by_hits[hits] for hits in trial]).low > 1 / 7 for trial in trials]) < 0.035
+
+
+def test_a_comparison_judges_a_model_by_the_intervals_of_its_own_report():
+    labels, noise = np.arange(60) % 3, np.random.default_rng(0).normal(size=(60, 3))
+    vectors = np.eye(3)[labels] + noise
+    embedded = Embedded(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), labels, np.arange(60))
+    truth = Classes().numbered(["a", "b", "c"] * 20)
+    answers = answers_of(Classes(), np.eye(3)[vectors.argmax(axis=1)], None, None, truth, embedded.groups)
+    summary = summarise(embedded, answers)
+    own = summary.metrics("abc")["intervals"] | answers.metrics()["intervals"]
+    intervals = Repeats([summary]).intervals()
+    assert all(intervals[name] == own[name] for name in ("balanced_recall_at_1", "balanced_accuracy"))
 
 
 def test_masks_are_held_against_the_best_simple_rule():

@@ -4,7 +4,7 @@ import numpy as np
 
 from lookalike.data.dataset import Dataset, differing, duplicate_sets, rows_sharing
 
-SPLIT_LEAKS = "THE SPLIT LEAKS."
+SPLIT_LEAKS = "The split leaks."
 _SEEN_BEFORE = {"val": ("train",), "test": ("train", "val")}
 _NEW_SPLIT = "For a new split, train with --split none, and without --start-from or --split-from."
 
@@ -38,7 +38,7 @@ def leak_warning(leaked: int, clean: int, split: str) -> str:
     """Return the warning for metrics that leave out `leaked` images and are computed on the `clean` remainder."""
     is_runs_split = split in _SEEN_BEFORE
     images = f"{leaked + clean:,} {'validation' if split == 'val' else split if is_runs_split else 'given'} images"
-    opening = "The split leaks." if is_runs_split else "These data leak."
+    opening = SPLIT_LEAKS if is_runs_split else "These data leak."
     seen = "a training image" if split == "val" else "a training or validation image"
     cause = f"are copies or near copies of {seen}, or share a known id with one, such as a patient's"
     fix = _NEW_SPLIT if is_runs_split else "If equal ids belong to other patients, pass --no-same-patients."
@@ -53,6 +53,11 @@ def leak_warning(leaked: int, clean: int, split: str) -> str:
         f"{opening} {leaked:,} of the {images} {cause}. The metrics are those of the other {clean:,}. "
         f"The metrics of all images are {where}.{too_few} {fix}"
     )
+
+
+def is_leak_warning(text: str) -> bool:
+    """Return whether a warning says that the split leaks. Older runs have stored that warning in capitals."""
+    return text.casefold().startswith(SPLIT_LEAKS.casefold())
 
 
 def warn_of_leaks(dataset: Dataset) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from lookalike.console import note
 from lookalike.data.dataset import SPLITS, Case, Dataset
 from lookalike.data.leaks import warn_of_leaks
+from lookalike.data.nouns import Nouns
 from lookalike.data.patients import key_mark, with_known_groups
 from lookalike.data.reading import suggest_grades
 from lookalike.data.settings import DataSettings
@@ -258,7 +259,9 @@ def unscored_classes(dataset: Dataset) -> list[str]:
 
 def warn_of_unscored(dataset: Dataset) -> None:
     if unscored := unscored_classes(dataset):
-        fate = "two test groups (such as patients), and are" if len(dataset.rows("test")) else "six groups, and may be"
+        nouns = Nouns.of(dataset.cases, None, dataset.grouped_by)
+        units = nouns.groups if nouns.group != "group" else f"unrelated {nouns.cases}"
+        fate = f"two {units} in the test set, and are" if len(dataset.rows("test")) else f"six {units}, and may be"
         dataset.warn(f"{len(unscored):,} {dataset.kind.wording.unscored.format(fate)}: {some_of(unscored)}.")
 
 

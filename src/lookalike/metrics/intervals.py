@@ -4,7 +4,7 @@ The intervals stay wide when there are only a few groups, even if all of them ha
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import Any
 
@@ -30,6 +30,8 @@ class Estimate:
     value: float
     low: float
     high: float
+    margin: float = field(default=0.0, compare=False)
+    """z times the standard error, if it is known. A mean of several estimates needs it."""
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """Return the difference of two estimates from independent samples, with Newcombe's square-and-add interval."""
@@ -40,7 +42,7 @@ class Estimate:
 
     def widened_to(self, other: "Estimate") -> "Estimate":
         """Return this estimate with its interval widened to include the interval of `other`."""
-        return Estimate(self.value, min(self.low, other.low), max(self.high, other.high))
+        return replace(self, low=min(self.low, other.low), high=max(self.high, other.high))
 
 
 def as_metrics(estimates: Mapping[str, Estimate]) -> Metrics:
@@ -76,10 +78,18 @@ def class_shares(values: np.ndarray, labels: np.ndarray, groups: np.ndarray, z: 
 
 
 def mean_of(estimates: Sequence[Estimate]) -> Estimate:
-    """Return the mean of independent estimates, such as those of different classes, with its interval."""
+    """Return the mean of independent estimates, such as those of different classes, with its interval.
+
+    The interval is Newcombe's, but no narrower on either side than the normal one. Newcombe's alone would keep the skew
+    of each part, which a mean of many small classes does not have.
+    """
+    if len(estimates) == 1:
+        return estimates[0]
     values, lows, highs = np.array([(estimate.value, estimate.low, estimate.high) for estimate in estimates]).T
-    below, above = (np.linalg.norm(values - ends) / len(values) for ends in (lows, highs))
-    return Estimate(float(values.mean()), float(values.mean() - below), float(values.mean() + above))
+    mean, margin = float(values.mean()), float(np.linalg.norm([part.margin for part in estimates])) / len(values)
+    below, above = (float(np.linalg.norm(values - ends)) / len(values) for ends in (lows, highs))
+    low, high = min(mean - below, max(mean - margin, 0.0)), max(mean + above, min(mean + margin, 1.0))
+    return Estimate(mean, low, high, margin)
 
 
 def from_influence(value: float, influence: np.ndarray, groups: np.ndarray, units: float, z: float = Z) -> Estimate:
@@ -95,7 +105,7 @@ def from_influence(value: float, influence: np.ndarray, groups: np.ndarray, unit
     unseen = z**2 / (units + z**2)
     low = min((middle - half_width) / (1 + z_squared_over_n), value * (1 - unseen))
     high = max((middle + half_width) / (1 + z_squared_over_n), value + (1 - value) * unseen)
-    return Estimate(value, float(max(low, 0)), float(min(high, 1)))
+    return Estimate(value, float(max(low, 0)), float(min(high, 1)), z * variance**0.5)
 
 
 def effective_groups(groups: np.ndarray) -> float:

@@ -60,8 +60,7 @@ class Summary:
         """Return the means, the numbers of queries, the 95% intervals and the metrics of each class, ready for JSON."""
         scored, values = self.retrieval.scored, self.retrieval.values
         of_classes = {name: self._class_estimates(name) for name in _PER_CLASS_INTERVALS}
-        estimates = {name: share(of_queries[scored], self.groups[scored]) for name, of_queries in values.items()}
-        estimates["balanced_recall_at_1"] = mean_of(list(of_classes["recall_at_1"].values()))
+        estimates = self._search_estimates()
         if self._own_group_first is not None:
             estimates |= own_group_estimate(self._own_group_first, self.groups)
         means = {name: self._class_means(name, np.ones(len(self.labels))) for name in values}
@@ -77,6 +76,17 @@ class Summary:
             "queries_left_out": int((~scored).sum()),
             "per_class": per_class,
         }
+
+    def estimates(self) -> dict[str, Estimate]:
+        """Return the overall metrics of the search and the predictions, with the intervals that a run's report has."""
+        answers = self._answers.metrics() if self._answers else {"intervals": {}}
+        of_answers = {name: Estimate(answers[name], *ends) for name, ends in answers["intervals"].items()}
+        return self._search_estimates() | of_answers
+
+    def _search_estimates(self) -> dict[str, Estimate]:
+        scored, values = self.retrieval.scored, self.retrieval.values
+        estimates = {name: share(of_queries[scored], self.groups[scored]) for name, of_queries in values.items()}
+        return estimates | {"balanced_recall_at_1": mean_of(list(self._class_estimates("recall_at_1").values()))}
 
     def _class_estimates(self, name: str) -> dict[int, Estimate]:
         scored = self.retrieval.scored
@@ -180,6 +190,20 @@ class Repeats:
 
         All methods share the resamples.
         """
+        self._summaries = summaries
+
+    def intervals(self) -> dict[str, list[float]]:
+        """Return each metric's 95% interval, which for a single model is the one in its own report.
+
+        Folds hold different cases, so their intervals are combined as independent ones. Seeds share their cases, so
+        their bounds are averaged.
+        """
+        models, intervals = [summary.estimates() for summary in self._summaries], {}
+        for name in (name for name in models[0] if all(name in model for model in models)):
+            estimates = [model[name] for model in models]
+            seeds = [mean_of(estimates[first : first + self.folds]) for first in range(0, len(models), self.folds)]
+            intervals[name] = np.mean([(seed.low, seed.high) for seed in seeds], axis=0).tolist()
+        return intervals
 
     def by_seed_and_fold(self, name: str) -> np.ndarray:
         return np.reshape(self.values[name], (-1, self.folds))

@@ -120,11 +120,11 @@ def _trivial_search(metrics: Metrics) -> list[str]:
         label = max(per_class, key=lambda label: per_class[label]["queries"])
         named = f" ({metrics.get('class_names', {}).get(label, label)})"
     return [
-        f"The search does {verdict} than a trivial rule in one respect. For {model['recall_at_1']:.1%} of the "
+        f"The search does {verdict} than a trivial rule. For {model['recall_at_1']:.1%} of the "
         f"{nouns.cases} that were looked up, the most similar {nouns.case} shares their label (R@1). The rule of "
         f"always returning {nouns.a_case} with the commonest label{named} would give {commonest:.1%}, although it is "
-        "wrong for every other label. This difference was not tested for significance. "
-        f"{merit}"
+        "wrong for every other label. This difference was not tested for significance, and other metrics that favour "
+        f"common labels may show the same. {merit}"
     ]
 
 

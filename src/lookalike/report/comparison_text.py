@@ -21,6 +21,12 @@ _METHODS = {
     "diva": "metric learning with further tasks, which keep features that the labels do not require",
     UNTRAINED: "the pretrained network without any training on these data, as a baseline that shows what training adds",
 }
+# A finished run of the method "untrained" is more than the row of that name in a comparison of methods.
+_UNTRAINED_RUN = (
+    "the pretrained network with its weights unchanged. Its features were decorrelated and scaled to equal variance "
+    "(whitened) on these data without the labels, and by default include a part for appearance. Its results therefore "
+    "differ from those of the “Untrained backbone” in a run's report, which has neither step"
+)
 # What the metrics measure whose titles a clinician may not know. The conclusion explains those that it names.
 _MEANINGS = {
     "balanced_recall_at_1": "Balanced R@1 is how often the most similar image has the right class, with every class "
@@ -106,6 +112,7 @@ def described_rows(result: dict[str, Any]) -> dict[str, str]:
     for row in result["rows"]:
         text = _METHODS.get(row["method"] or row["family"], "your own settings for the default method")
         if result.get("finished_runs"):
+            text = _UNTRAINED_RUN if row["method"] == UNTRAINED else text
             text = f"the method “{row['method']}” on the backbone {row['backbone']}. That is {text}"
         elif row["method"] not in (None, row["family"]):
             text = f"your own settings for the method “{row['method']}”. That is {text}"

@@ -200,8 +200,12 @@ class Methods:
         if metrics["intervals"]:
             sentences.append(
                 f"The 95% confidence intervals of proportions and of mean scores are Wilson score intervals"
-                f"{self._cite('wilson')}, computed from a cluster-robust variance with {unit} as the clusters. "
-                "For balanced metrics, the intervals of the parts were combined by Newcombe's method."
+                f"{self._cite('wilson')} at the effective sample size, which came from a cluster-robust variance with "
+                f"{unit} as the clusters. That variance is unreliable if the clusters are few, so each interval was "
+                f"widened where necessary to allow that a share 3.84 / (G + 3.84) of all {unit} scores 0% or 100%, "
+                "where G is Kish's effective number of clusters behind the metric. The intervals are therefore not "
+                "symmetric, and equal values can have different intervals. For balanced metrics, the intervals of the "
+                "parts were combined by Newcombe's method, and widened where necessary to include the normal interval."
             )
         if "nmi" in metrics["intervals"]:
             sentences.append(f"The intervals of NMI and F1 come from a bootstrap with 1,000 resamples of {unit}.")

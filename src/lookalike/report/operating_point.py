@@ -5,7 +5,6 @@ from typing import Any
 
 from lookalike.data.nouns import nouns_of
 from lookalike.errors import counted, some_of
-from lookalike.metrics.operating_points import DECIDING_SIDE
 from lookalike.metrics.trivial import kind_of
 from lookalike.report.tables import (
     METRIC_NAMES,
@@ -46,6 +45,9 @@ def threshold_text(point: dict[str, Any]) -> str:
 def basis_of(metrics: dict[str, Any]) -> str:
     """Return the sentences that say how the threshold was chosen."""
     point, nouns = metrics["operating_point"], nouns_of(metrics)
+    # Imported late, since `--help` must not load NumPy.
+    from lookalike.metrics.operating_points import DECIDING_SIDE
+
     side = DECIDING_SIDE[next(iter(point["chosen_for"]))]
     source = "cross-validation" if metrics["split"] == "folds" else "validation set"
     source = "recalibration sample" if metrics.get("is_recalibrated") else source

@@ -9,7 +9,7 @@ import numpy as np
 import tomli_w
 
 from lookalike.data.class_names import ClassNames
-from lookalike.data.leaks import SPLIT_LEAKS, leak_warning
+from lookalike.data.leaks import is_leak_warning, leak_warning
 from lookalike.data.nouns import nouns_of
 from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.examples import ClassExample, class_examples
@@ -204,7 +204,7 @@ def alarms_of(evaluation: Evaluation) -> list[str]:
 def warnings_of(evaluation: Evaluation) -> list[str]:
     """Return the evaluation's warnings other than its alarms, without file names or group ids."""
     # If any scored image leaks, an alarm already says so.
-    of_data = [text for text in evaluation.warnings if not (evaluation.with_leaks and text.startswith(SPLIT_LEAKS))]
+    of_data = [text for text in evaluation.warnings if not (evaluation.with_leaks and is_leak_warning(text))]
     return list(dict.fromkeys([*_metric_warnings(evaluation), *map(without_names, of_data)]))
 
 

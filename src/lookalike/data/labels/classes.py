@@ -44,8 +44,8 @@ class Classes(LabelKind):
         match="the same class",
         unknown_classes="The model never learned these classes, so their images count only in the share of "
         "unfamiliar images.",
-        unrelated_case=" Two images that the model puts in the same class therefore score about {:.2f}, even if they "
-        "look different. A higher score shows that they also look alike.",
+        unrelated_case=" A perfect match in the learned part alone gives {:.2f}, so two images of one class can score "
+        "that much without looking alike. A higher score needs a similar appearance too.",
     )
 
     @classmethod

@@ -52,8 +52,9 @@ _TERMS = {
     "findings match fully.",
     "recall_at_1": "R@1 (recall): how often the nearest image shares a finding with the query. If the query has no "
     "finding, a neighbour with no finding is right.",
-    "balanced_recall_at_1": "Balanced R@1: the mean of each finding's R@1. A query is listed under its rarest "
-    "finding, but a neighbour that shares any of its findings is right.",
+    "balanced_recall_at_1": "Balanced R@1: the mean R@1 over categories of queries. Each finding is a category, and "
+    "the images without a finding form one more. A query counts under its rarest finding, but a neighbour that shares "
+    "any of its findings is right.",
     "map_at_r": "{usual} Here an image is right if it shares a finding with the query.",
     "nmi": "{usual} Here the class of an image is its rarest finding.",
     "per_class": "In this table, a query with several findings counts only for the rarest of them. The counts "
@@ -81,7 +82,10 @@ class Findings(LabelKind):
         noun="finding",
         near_neighbours="share the query's findings",
         match="the neighbours that share a finding with the query, or that have no finding when the query has none",
-        relevance="Two images were relevant to each other by the overlap (Jaccard) of their known findings.",
+        relevance="For nDCG@10, the relevance of one image to another was graded: it was the number of findings that "
+        "both had, divided by the number that either had (the Jaccard index), and 1 if neither had a finding. For "
+        "R@1 to R@10 and MAP@R, a neighbour was right if it shared any finding with the query or if neither had one, "
+        "and was otherwise wrong. Findings that were unknown for either image were ignored.",
         unknown_classes="The model cannot name these findings. Such an image still counts for its other findings.",
         unscored="findings have fewer than {} too rare to score reliably",
         unfamiliar="no prediction, and counted as negative for every finding",

@@ -13,7 +13,7 @@ from lookalike.config.options import Split
 from lookalike.config.request import layered, make_request
 from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
-from lookalike.data.leaks import SPLIT_LEAKS, leak_warning, leaked_queries
+from lookalike.data.leaks import is_leak_warning, leak_warning, leaked_queries
 from lookalike.data.nouns import Nouns, counts_of
 from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.compare.cells import Cell, Train, outcome_of
@@ -169,5 +169,5 @@ def _warnings(shared: Sequence[str], cells: dict[tuple[str, int, int], Cell], ha
     of_cells = (
         f"{name}: {text}" for (name, _, _), cell in cells.items() for text in cell.warnings() if text not in known
     )
-    of_data = (text for text in known if not (has_leak_alarm and text.startswith(SPLIT_LEAKS)))
+    of_data = (text for text in known if not (has_leak_alarm and is_leak_warning(text)))
     return [*of_data, *dict.fromkeys(of_cells)]

@@ -119,7 +119,7 @@ def _trivial_rules(folds: list[Outcome], measured: Repeats) -> list[_Trivial]:
 def _shortfalls(name: str, repeats: Repeats, rules: list[_Trivial]) -> dict[_Trivial, str]:
     """Return a warning for each trivial rule that this row is not shown to beat."""
     metrics: Table = {key: float(np.mean(values)) for key, values in repeats.values.items()}
-    metrics["intervals"] = {key: np.percentile(draws, [2.5, 97.5]) for key, draws in repeats.draws.items()}
+    metrics["intervals"] = repeats.intervals()
     return {
         rule: warning
         for rule in rules
