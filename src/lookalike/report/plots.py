@@ -62,7 +62,7 @@ def reliability_diagram(answers: Answers) -> Figure:
     axes = unit_axes(*answers.kind.wording.reliability_axes)
     axes.plot([0, 100], [0, 100], ":", color=QUIET, linewidth=1)
     confidence, right, low, high = (
-        100 * np.array([(probability, *vars(accuracy).values()) for probability, accuracy in answers.reliability()]).T
+        100 * np.array([(probability, one.value, one.low, one.high) for probability, one in answers.reliability()]).T
     )
     axes.errorbar(confidence, right, np.abs([right - low, high - right]), fmt="o-", capsize=3, clip_on=False)
     return figure_of(axes)
