@@ -82,7 +82,9 @@ def test_without_groups_the_rates_have_wilsons_intervals():
     counts = {"sensitivity": (tp, fn), "specificity": (tn, fp), "ppv": (tp, fp), "npv": (tn, fn)}
     for name, estimate in rates(called, has, ~has, np.arange(200)).items():
         test = stats.binomtest(counts[name][0], sum(counts[name]))
-        assert tuple(vars(estimate).values()) == pytest.approx((test.statistic, *test.proportion_ci(method="wilson")))
+        assert (estimate.value, estimate.low, estimate.high) == pytest.approx(
+            (test.statistic, *test.proportion_ci(method="wilson"))
+        )
 
 
 def shift_tests(repeats, shift=0.0, mix=0.3, grouped=True, new=(25, 8), training=(150, 4)):
