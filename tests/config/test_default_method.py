@@ -90,11 +90,17 @@ def small_vit(monkeypatch):
 
 
 def test_more_time_buys_learners_and_pixels(small_vit):
-    configs = [small_vit(10_000, minutes) for minutes in (2, 14, 25, 120)]
+    configs = [small_vit(10_000, minutes) for minutes in (2, 14, 30, 120)]
     assert [len(config.learners) for config in configs] == [0, 1, 2, 3]
     assert [config.views.image_size[0] for config in configs] == [112, 154, 154, 224]
     assert [config.views.max_turn for config in configs] == [0, 180, 180, 180]
     assert {config.embedding.dim for config in configs} == {256}
+
+
+def test_a_slow_machine_adds_a_learner_only_if_the_passes_leave_time_to_train_it(small_vit):
+    large, small = (small_vit(images, 14, seconds_per_pixel=14e-7) for images in (10_000, 800))
+    assert (len(large.learners), len(small.learners)) == (0, 1)
+    assert large.is_scored_from_features and not small.is_scored_from_features
 
 
 def test_a_faster_machine_buys_what_more_time_would(small_vit):

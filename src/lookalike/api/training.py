@@ -54,6 +54,8 @@ from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Goal
 from lookalike.networks.backbones.own_module import remember
 from lookalike.networks.distributed import init_process_group, is_worker
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.opening import network_of
 from lookalike.registry import import_plugin
 from lookalike.report.card import write_card
 from lookalike.report.comparison import write_comparison
@@ -263,11 +265,13 @@ def complete_run(
     if is_worker():
         return None
     cache, encoder = cache_of(folder, options.get("cache_dir")), open_encoder(folder.path, options.get("device"))
+    if (config := read_config(folder.config)).is_scored_from_features and encoder.backend.precision == "float32":
+        encoder = TorchEncoder(network_of(encoder))
     try:
         set_operating_point(folder, encoder, goal, cache, renews_report=on != "test")
     except LookalikeError as error:
         warn(f"The model has no operating point. {error} `lookalike evaluate RUN` takes the same options.")
-    metrics, config = evaluate_split(folder, encoder, on, cache, ReportOptions()), read_config(folder.config)
+    metrics = evaluate_split(folder, encoder, on, cache, ReportOptions())
     ensure_graph(folder.model)  # A model that was scored on a GPU has no graph yet.
     try:
         index_training_split(folder, encoder, config.data, cache)

@@ -18,6 +18,7 @@ from lookalike.config.backbone import choose_backbone, frozen_stages, used_stage
 from lookalike.config.learners import (
     CONVOLUTION_STRIDE,
     DEFAULT_LEARNER,
+    FEWEST_USEFUL_STEPS,
     LEARNER_BATCH,
     adds_learners_by_default,
     is_available,
@@ -46,14 +47,15 @@ _PASSES_OF_A_STEP = 3.3
 # the test and validation splits and a part of the training split.
 _SHARE_IN_TRAINING, _SHARE_IN_THE_BASELINE = 0.7, 0.4
 _LEAST_SIDE_IN_A_CASE = 56
-# An added learner's training step on an image, and its pass of an image, as multiples of one pass through the whole of
-# the first backbone. These rough ratios only choose among the levels, and the learner is timed before it trains.
-_LEARNER_STEP, _LEARNER_PASS = 1, 0.2
-# The fewest steps for which a first added learner is worth its time, and the steps that each must get before another
-# learner or larger images are worth more than further steps.
-_FEWEST_STEPS_OF_A_LEARNER, _STEPS_BEFORE_MORE = 200, 1200
+# These costs for one image are multiples of one pass through the whole of the first backbone: an added learner's
+# training step, all the passes of an added learner outside its steps, and all those of the first learner. The ratios
+# hold roughly with and without bfloat16. They only choose among the levels, and a learner is timed before it trains.
+_LEARNER_STEP, _PASSES_OF_A_LEARNER, _PASSES_OF_THE_FIRST = 2.6, 0.9, 1.3
+_SECONDS_WITHOUT_A_NETWORK = 60
+# The steps that each added learner must get before another learner or larger images are worth more than further steps.
+_STEPS_BEFORE_MORE = 600
 # With added learners, the time that remains after the passes goes to them by this share.
-_SHARE_FOR_LEARNERS = 0.7
+_SHARE_FOR_LEARNERS = 0.8
 _MOST_ENLARGEMENT = 1.15
 
 
@@ -183,7 +185,7 @@ def choose_effort_with_learners(request: Config, cost: BackboneCost, images: int
     `source_side` is the side of a square with the area of a typical image file. If the user named the learners, only
     the image size is chosen.
     """
-    seconds, cheapest = 60 * (request.budget.minutes or 0), _EFFORTS_WITH_LEARNERS[-1]
+    seconds, cheapest = 60 * (request.budget.minutes or 0) - _SECONDS_WITHOUT_A_NETWORK, _EFFORTS_WITH_LEARNERS[-1]
     efforts = [
         replace(effort, learners=len(request.learners)) if request.learners else effort
         for effort in _EFFORTS_WITH_LEARNERS
@@ -193,10 +195,10 @@ def choose_effort_with_learners(request: Config, cost: BackboneCost, images: int
     def fits(effort: Effort) -> bool:
         height, width = request.views.image_size or (effort.side, effort.side)
         whole_pass = height * width * sum(cost.by_layer)
-        steps = _FEWEST_STEPS_OF_A_LEARNER
+        steps = FEWEST_USEFUL_STEPS
         if effort != cheapest:
-            steps = min(_STEPS_BEFORE_MORE, most_steps(int(_SHARE_IN_TRAINING * images)))
-        passes = images * whole_pass * (1 + effort.learners * _LEARNER_PASS)
+            steps = min(_STEPS_BEFORE_MORE, most_steps(int(_SHARE_IN_TRAINING * images)) // 2)
+        passes = images * whole_pass * (_PASSES_OF_THE_FIRST + effort.learners * _PASSES_OF_A_LEARNER)
         draws = effort.learners * steps * LEARNER_BATCH * (2 if request.budget.refit else 1)
         return draws * _LEARNER_STEP * whole_pass <= _SHARE_FOR_LEARNERS * (seconds - passes)
 

@@ -21,6 +21,8 @@ DEFAULT_LEARNER = "convnext_tiny.fb_in22k"
 CONVOLUTION_STRIDE = 32
 """A convolutional backbone's last feature map has one position for each square of this many pixels."""
 LEARNER_BATCH = 32
+FEWEST_USEFUL_STEPS = 150
+"""With fewer steps, an added learner is worth less than a longer training of the first one."""
 _FEWEST_DIMS = 16
 # One network that trains for longer than this grows overconfident, and further time is better spent on another learner.
 _MOST_EPOCHS, _LEAST_OF_MOST_STEPS = 12, 400

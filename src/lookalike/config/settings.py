@@ -149,6 +149,15 @@ class Config(Settings):
     def trains(self) -> bool:
         return self.method != UNTRAINED
 
+    @property
+    def is_scored_from_features(self) -> bool:
+        """Whether `run` embeds its images from the cached features, which spares the finished model its frozen stages.
+
+        That needs a single network whose features are cached in float32, so that it gives its graph's embeddings.
+        """
+        caches_features = bool(self.backbone.frozen) and not self.budget.live_views
+        return caches_features and not self.learners and self.hardware.precision == "float32"
+
     def table(self) -> Table:
         """Return the settings as nested dicts, leaving out every value that is None."""
         return merge(self.model_dump(mode="json", exclude_none=True))

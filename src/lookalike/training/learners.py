@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from lookalike.cache.images import images_of
+from lookalike.config.learners import FEWEST_USEFUL_STEPS
 from lookalike.config.plan import Plan
 from lookalike.console import muted, note
 from lookalike.data.dataset import Dataset
 from lookalike.data.labels import Labels
 from lookalike.data.views import Views
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.inference.description import AddedLearner
 from lookalike.networks.distributed import ProcessGroup
 from lookalike.networks.network import Network
@@ -78,9 +79,11 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
         trained.metrics, trained.weights = ranks.broadcast(weigh(vectors, trained.weights, truth, groups))
         trained.vectors = weighted_side_by_side(vectors, trained.weights)
         if not trained.weights[-1]:
+            steps = sum(past.steps for past in history)
+            advice = f"It took only {counted(steps, 'step')}, so a longer training may help."
             note(
                 f"Learner {number + 1} adds nothing on the validation split, so it is left out and the training ends. "
-                "A longer training is unlikely to help."
+                + (advice if steps < FEWEST_USEFUL_STEPS else "A longer training is unlikely to help.")
             )
             break
         shares = " + ".join(f"{weight:.0%}" for weight in trained.weights)
