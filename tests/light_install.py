@@ -59,6 +59,7 @@ def use_the_commands(python, matches, predictions):
     assert probabilities and all(abs(ours[key] - theirs[key]) < 1e-4 for key in probabilities)
     why = result_of(python, "explain", "copy", "mine/query.png", found[0]["path"], "-o", "why.png")
     assert why["map_a"] and Path("why.png").exists() and Path("matches.png").exists()
+    assert Path(result_of(python, "inspect", "mine")["page"]).exists()
     assert len(result_of(python, "index", "copy", "mine")["added"]) == 1
     assert result_of(python, "remove", "copy", "--case", found[-1]["path"])["removed"] == [found[-1]["path"]]
     assert "pip install ." in call(python, "-m", "lookalike", "run", "mine", "-o", "new", status=2)

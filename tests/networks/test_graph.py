@@ -76,6 +76,7 @@ def test_using_a_run_loads_neither_pytorch_nor_telemetry(segmented_run, pictures
     (new := tmp_path / "new").mkdir()
     Image.open(image).rotate(40).save(new / "a.png")
     without_network = [["labels", run], ["remove", run, "--case", str(pictures[-1]), "--dry-run"], ["cache"]]
+    without_network.append(["inspect", str(pictures[0].parent)])
     with_network = [
         ["search", run, image],
         ["predict", run, image],

@@ -17,8 +17,9 @@ from lookalike.api.opening import open_encoder
 from lookalike.api.results import Rows, Scores
 from lookalike.cache.run_data import open_run_data
 from lookalike.checks.inspection import inspect_dataset
+from lookalike.config.ancestors import run_of
 from lookalike.config.options import AnyPath, EvaluateOptions, Split, data_settings, goal_of
-from lookalike.config.request import request_for_model, run_of
+from lookalike.config.request import request_for_model
 from lookalike.config.settings import Config, read_config
 from lookalike.console import muted, note, warn
 from lookalike.data.class_names import ClassNames
@@ -31,7 +32,7 @@ from lookalike.errors import LookalikeError, counted
 from lookalike.evaluation.audit import audit_cases
 from lookalike.evaluation.other_data import check_split_is_unseen, score_other_data
 from lookalike.evaluation.run_evaluation import Evaluation, describe_rows, score_rows, untrained_encoder
-from lookalike.evaluation.run_predictor import RunPredictor
+from lookalike.evaluation.run_predictor import RunPredictor, for_own_images
 from lookalike.evaluation.subgroups import read_columns, with_subgroups
 from lookalike.inference.encoder import Encoder
 from lookalike.inference.model_folder import holds_model, model_folder
@@ -123,7 +124,8 @@ def evaluate(
             f"The model in {folder.path} has no test split of its own to score. Give labelled images as DATA."
         )
     folder.require_model()
-    return Scores(evaluate_split(folder, open_encoder(folder.path, device), on or "test", cache, report_options))
+    encoder = for_own_images(open_encoder(folder.path, device), read_config(folder.config))
+    return Scores(evaluate_split(folder, encoder, on or "test", cache, report_options))
 
 
 def evaluate_split(run: RunFolder, encoder: Encoder, on: Split, cache: Cache, report_options: ReportOptions) -> Metrics:

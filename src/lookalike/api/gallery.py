@@ -70,7 +70,8 @@ def index_anew(
 
     `origin` is the run or model folder that the model came from, if any. The images are read with its data settings.
     """
-    from lookalike.config.request import data_settings_of, request_for_model, run_of  # This loads PyTorch.
+    from lookalike.config.ancestors import data_settings_of, run_of
+    from lookalike.config.request import request_for_model  # This loads PyTorch.
 
     if origin and origin.path.resolve().is_relative_to(run.path.resolve()):
         raise LookalikeError(f"The model lies in {run.path}, which would be replaced. Choose another -o.")

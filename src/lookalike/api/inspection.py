@@ -11,6 +11,7 @@ from lookalike.api.arguments import (
     with_options,
 )
 from lookalike.checks.inspection import inspect_dataset
+from lookalike.config.ancestors import inherited_data_settings
 from lookalike.config.options import AnyPath, DataOptions, InspectOptions, Split, data_settings
 from lookalike.console import note, warn
 from lookalike.data.class_names import ClassNames
@@ -53,9 +54,6 @@ def _inspect(data: Path, out: AnyPath | None, options: InspectOptions) -> dict[s
 
     Without `out`, the page goes into the cache, where it can neither replace a user's file nor end up among the data.
     """
-    # This is imported late, since it loads PyTorch, which `score` does not need.
-    from lookalike.config.request import inherited_data_settings
-
     overwrite = options.get("overwrite", False)
     source, cache = absolute(data), Cache(options.get("cache_dir"))
     page = absolute(out or cache.path("inspection", str(source)).with_suffix(".html"))

@@ -9,7 +9,8 @@ import numpy as np
 
 from lookalike.api.files import predictor_to_pass_on
 from lookalike.api.opening import ensure_graph
-from lookalike.config.request import data_settings_of, request_for_model
+from lookalike.config.ancestors import data_settings_of
+from lookalike.config.request import request_for_model
 from lookalike.config.settings import write_config
 from lookalike.console import warn
 from lookalike.data.class_names import ClassNames

@@ -6,16 +6,13 @@ before it.
 
 from pathlib import Path
 
+from lookalike.config.ancestors import inherited_data_settings, method_of
 from lookalike.config.options import UNTRAINED
 from lookalike.config.recipes import ALL_METHODS, DEFAULT_METHODS
-from lookalike.config.rules import MOST_APPEARANCE_DIMS
-from lookalike.config.settings import Config, read_config, read_settings_file
-from lookalike.console import note
-from lookalike.data.inheriting import GROUPS_AND_PRIVACY, found_pattern, inherited_data
+from lookalike.config.settings import MOST_APPEARANCE_DIMS, Config, read_settings_file
 from lookalike.data.layouts import recognise
 from lookalike.data.reading import has_unseen_classes
 from lookalike.data.settings import PATH_SETTINGS, DataSettings, with_todays_defaults
-from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.inference.description import Description
 from lookalike.inference.model_folder import model_folder, read_description
@@ -25,20 +22,11 @@ from lookalike.objectives import OBJECTIVES
 from lookalike.objectives.supervised import LossOptions
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table, flatten, merge, parse_settings, updated
-from lookalike.storage.run_folder import RunFolder
 
-# Data settings that hold all of these keys come from a run's stored config, and not from a user's flags.
-_IN_EVERY_STORED_RUN = {"keep_columns", "hide_names", "split_seed", "unseen_classes"}
 # The budget settings that each give the length of a training, in different units.
 LENGTHS = ("minutes", "epochs", "steps", "round_steps")
 # The top-level settings that hold a single value or a list. All other top-level settings are tables.
 _PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard", "start_from", "learners")
-
-
-def method_of(start: str) -> str | None:
-    """Return the method that trained the model at the path `start`, or None if the model is untrained."""
-    method = read_description(model_folder(Path(start)))[0].method
-    return None if method == UNTRAINED else method
 
 
 def inherited_settings(overrides: Table) -> Table:
@@ -72,52 +60,6 @@ def inherited_settings(overrides: Table) -> Table:
         head = {key: value for key, value in (model.head or {}).items() if not (key == "sharpness" and value)}
         settings = merge(settings, {"head": head, "embedding": embedding, "backbone": backbone})
     return merge(settings)
-
-
-def run_of(start: str | Path) -> RunFolder:
-    """Return the run folder for a path that names either a run or the `model/` folder inside a run.
-
-    For a model that is outside any run, return the model's folder, in which the run's marker file does not exist.
-    """
-    given = RunFolder(start)
-    parent = RunFolder(given.path.absolute().parent)
-    return parent if not given.marker.exists() and parent.marker.exists() and given.path.name == "model" else given
-
-
-def data_settings_of(start: str | Path) -> DataSettings:
-    """Return the settings with which the run at `start` read its data.
-
-    For a model without its run, only the settings for the kind of label and the kind of case are known.
-    """
-    if (run := run_of(start)).marker.exists():
-        stored = with_todays_defaults(read_config(run.config).data.model_dump())
-        return DataSettings(**stored | {"hide_names": run.hides_names})
-    model = read_description(model_folder(run.path))[0]
-    settings = DataSettings(source=str(run.path), case=model.cases.by, **model.label_kind.data_settings())
-    return settings.for_model(model.label_kind, model.cases)
-
-
-def inherited_data_settings(overrides: Table) -> Table:
-    """Return the data settings that a training takes over from earlier runs.
-
-    `--start-from` passes on all of a run's data settings, and `--split-from` passes on only the settings for groups and
-    privacy.
-    """
-    given, inherited = overrides["data"], dict[str, object]()
-    if given.keys() >= _IN_EVERY_STORED_RUN:
-        # A run's stored settings are complete, and must stay unchanged to resume or repeat that run.
-        return {}
-    for earlier, only in ((overrides.get("start_from"), None), (given.get("split_from"), GROUPS_AND_PRIVACY)):
-        if not earlier:
-            continue
-        is_run = run_of(earlier).marker.exists()
-        if is_run or not only:
-            inherited |= inherited_data(given | inherited, data_settings_of(earlier), only)
-        if is_run:
-            inherited |= found_pattern(given | inherited, read_split(run_of(earlier).split).cases)
-    if names := [name.replace("_", "-") for name in inherited]:
-        note(f"Taking over these settings from the earlier run: {', '.join(names)}.")
-    return inherited
 
 
 def overrides_of(flags: Table, file: str | Path | None) -> Table:

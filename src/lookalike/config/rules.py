@@ -7,7 +7,7 @@ import numpy as np
 
 from lookalike.checks.inspection import Inspection
 from lookalike.config.effort import Effort
-from lookalike.config.settings import Config, EmbeddingSettings
+from lookalike.config.settings import MOST_APPEARANCE_DIMS, Config, EmbeddingSettings
 from lookalike.data.dataset import SPLITS
 from lookalike.data.labels import Classes, LabelKind
 from lookalike.data.planes import choose_planes_and_sequences, most_sections
@@ -24,7 +24,6 @@ from lookalike.settings import Table, updated
 # Live augmentation rotates by up to 10 degrees if the images have a fixed orientation, and otherwise by any angle.
 _TURN_OF_UPRIGHT_IMAGES, _ANY_TURN, _COLOUR_JITTER = 10, 180, 0.1
 _DIMS, _DIMS_PER_CLASS = (128, 256, 512), 4
-MOST_APPEARANCE_DIMS = 128
 _GATE_SHARPNESS = 1.5
 
 

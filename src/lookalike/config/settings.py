@@ -19,6 +19,8 @@ from lookalike.storage.atomic import write_text
 from lookalike.storage.migrations import upgraded
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
+MOST_APPEARANCE_DIMS = 128
+
 
 class EmbeddingSettings(Settings):
     dim: int | None = Field(None, ge=2, le=16384)
@@ -151,7 +153,7 @@ class Config(Settings):
 
     @property
     def is_scored_from_features(self) -> bool:
-        """Whether `run` embeds its images from the cached features, which spares the finished model its frozen stages.
+        """Whether the finished model embeds the run's images from the cached features, skipping its frozen stages.
 
         That needs a single network whose features are cached in float32, so that it gives its graph's embeddings.
         """

@@ -8,9 +8,8 @@ import numpy as np
 
 from lookalike.checks.duplicates import is_held_out
 from lookalike.checks.inspection import Inspection, inspect_dataset
-from lookalike.config.ancestors import Ancestors
+from lookalike.config.ancestors import Ancestors, method_of, run_of
 from lookalike.config.effort import ImageSizeRule
-from lookalike.config.request import method_of, run_of
 from lookalike.config.settings import Config
 from lookalike.console import muted, note
 from lookalike.data.dataset import SPLITS, Case, Dataset, Unlabelled, duplicate_sets
