@@ -109,6 +109,17 @@ assert not (loaded := {{"torch", "pandas", "openvino_telemetry", "openvino.tools
     assert done.returncode == 0, done.stderr
 
 
+def test_a_runs_own_images_are_embedded_from_its_features_as_the_graph_embeds_them(
+    table, quick, pictures, tmp_path, no_plots, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(GraphBackend, "run", lambda *_, **__: pytest.fail("The frozen stages ran again."))
+        model = lookalike.run(table, tmp_path / "run", settings={"hardware.precision": "float32"}, **quick)
+    assert isinstance(open_encoder(model.path, "cpu").backend, GraphBackend)
+    match = model.search(pictures[0], 1)[0]["path"]
+    assert model.search(match, 1)[0]["similarity"] == pytest.approx(1, abs=1e-4)
+
+
 def test_a_graph_is_traced_again_when_the_weights_or_the_graph_change(own_run, pictures):
     before, file = lookalike.load(own_run).embed(pictures[:2]), own_run / "model/weights.safetensors"
     assert (own_run / "model/graph.onnx").stat().st_size < file.stat().st_size

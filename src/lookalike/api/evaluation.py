@@ -32,13 +32,13 @@ from lookalike.errors import LookalikeError, counted
 from lookalike.evaluation.audit import audit_cases
 from lookalike.evaluation.other_data import check_split_is_unseen, score_other_data
 from lookalike.evaluation.run_evaluation import Evaluation, describe_rows, score_rows, untrained_encoder
-from lookalike.evaluation.run_predictor import RunPredictor, for_own_images
+from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.evaluation.subgroups import read_columns, with_subgroups
 from lookalike.inference.encoder import Encoder
 from lookalike.inference.model_folder import holds_model, model_folder
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Goal
-from lookalike.networks.opening import device_of
+from lookalike.networks.opening import device_of, for_own_images
 from lookalike.report.audit import PAGE, write_audit
 from lookalike.report.inspection import write_inspection
 from lookalike.report.page import alarms_of, check_report_folder, warnings_of, write_evaluation
@@ -124,7 +124,7 @@ def evaluate(
             f"The model in {folder.path} has no test split of its own to score. Give labelled images as DATA."
         )
     folder.require_model()
-    encoder = for_own_images(open_encoder(folder.path, device), read_config(folder.config))
+    encoder = for_own_images(open_encoder(folder.path, device), read_config(folder.config).is_scored_from_features)
     return Scores(evaluate_split(folder, encoder, on or "test", cache, report_options))
 
 

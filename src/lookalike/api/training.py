@@ -47,7 +47,6 @@ from lookalike.evaluation.compare.grid import Grid, compare_variants
 from lookalike.evaluation.compare.runs import compare_runs
 from lookalike.evaluation.compare.setup import Sweep
 from lookalike.evaluation.run_evaluation import prepare_scoring
-from lookalike.evaluation.run_predictor import for_own_images
 from lookalike.gallery.indexing import index_training_split
 from lookalike.gallery.maintenance import NoHardLinks
 from lookalike.inference.model_folder import model_folder
@@ -55,6 +54,7 @@ from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Goal
 from lookalike.networks.backbones.own_module import remember
 from lookalike.networks.distributed import init_process_group, is_worker
+from lookalike.networks.opening import for_own_images
 from lookalike.registry import import_plugin
 from lookalike.report.card import write_card
 from lookalike.report.comparison import write_comparison
@@ -264,7 +264,7 @@ def complete_run(
     if is_worker():
         return None
     cache, config = cache_of(folder, options.get("cache_dir")), read_config(folder.config)
-    encoder = for_own_images(open_encoder(folder.path, options.get("device")), config)
+    encoder = for_own_images(open_encoder(folder.path, options.get("device")), config.is_scored_from_features)
     try:
         set_operating_point(folder, encoder, goal, cache, renews_report=on != "test")
     except LookalikeError as error:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
-from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,12 +26,11 @@ from lookalike.evaluation.reliability import useless_model_notes
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
-from lookalike.inference.graph import GraphBackend
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Goal, OperatingPoint
 from lookalike.metrics.predictions import Answers, answers_of
 from lookalike.metrics.probes import logits_of
-from lookalike.networks.opening import network_of
+from lookalike.networks.opening import for_own_images
 from lookalike.prediction.answer import Answer
 from lookalike.prediction.predictor import FROM_EARLIER_RELEASE, Examples, Predictor
 from lookalike.prediction.priors import Priors
@@ -41,7 +39,6 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, cache_of, locked
 
 if TYPE_CHECKING:
-    from lookalike.config.settings import Config
     from lookalike.gallery.filters import Filters
 
 _IMAGES_IN_A_CHUNK = 2048
@@ -248,17 +245,8 @@ class RunPredictor:
 
         cache, config = cache_of(self._run, self._cache_dir), read_config(self._run.config)
         dataset, images = open_run_data(self._run, self._encoder.views, cache)
-        return for_own_images(self._encoder, config), self.classes, dataset, images, config.budget.refit, cache
-
-
-def for_own_images(encoder: Encoder, config: "Config") -> Encoder:
-    """Return the quickest encoder that gives `encoder`'s embeddings of the images that the run was trained with."""
-    is_exact_graph = isinstance(encoder.backend, GraphBackend) and encoder.backend.precision == "float32"
-    if not (is_exact_graph and config.is_scored_from_features and find_spec("torch")):
-        return encoder
-    from lookalike.networks.encoder import TorchEncoder
-
-    return TorchEncoder(network_of(encoder))
+        encoder = for_own_images(self._encoder, config.is_scored_from_features)
+        return encoder, self.classes, dataset, images, config.budget.refit, cache
 
 
 def fit_predictor(

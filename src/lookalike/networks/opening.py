@@ -71,6 +71,19 @@ def network_of(encoder: Encoder) -> "Network":
         return load_network(Path(folder))
 
 
+def for_own_images(encoder: Encoder, has_cached_features: bool) -> Encoder:
+    """Return the quickest encoder that gives `encoder`'s embeddings of the images that its run was trained with.
+
+    PyTorch can start from the features that the training cached, whereas a graph must run the frozen stages again.
+    """
+    is_exact_graph = isinstance(encoder.backend, GraphBackend) and encoder.backend.precision == "float32"
+    if not (is_exact_graph and has_cached_features and find_spec("torch")):
+        return encoder
+    from lookalike.networks.encoder import TorchEncoder
+
+    return TorchEncoder(network_of(encoder))
+
+
 def compile_meanwhile(encoder: Encoder) -> None:
     """Start compiling the encoder's graph, if it has one, on another core while the caller opens the gallery."""
     if isinstance(backend := encoder.backend, GraphBackend):
