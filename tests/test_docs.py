@@ -59,6 +59,8 @@ def test_a_head_of_ones_own(table, pictures, quick_flags, tmp_path, monkeypatch,
     Path("runs/own/model/graph.onnx").unlink()
     in_pytorch = command("explain", "runs/own", *pictures[:2], "--plugin", "my_parts.py", "--json").json()
     assert why["similarity"] == pytest.approx(in_pytorch["similarity"], abs=1e-4)
+    first, second = lookalike.load("runs/own").embed(pictures[:2])
+    assert why["similarity"] == pytest.approx(first @ second, abs=1e-4)
     result = command(*compare, *quick_flags, "--seeds", 1, "--json").json()
     assert [row["name"] for row in result["rows"]] == ["untrained", "single head=average", "single head=loudest"]
     Path("my_parts.py").write_text(block("extending.md", "python").replace("2.0", "4.0"))

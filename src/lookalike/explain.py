@@ -1,6 +1,6 @@
 """Explaining why two cases match, by splitting their similarity exactly over subspaces, images and positions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import islice
@@ -157,6 +157,13 @@ def raw_attributions(
         box = left / image.width, top / image.height, right / image.width, bottom / image.height
         attributions.append(Attribution(positions, unplaced, encoder.subspaces, box))
     return attributions
+
+
+def raw_attributions_of_case(encoder: Encoder, case: EncodedCase) -> Iterator[tuple[int, Attribution]]:
+    """Yield the number and the raw attribution of each of the case's images, reading one batch at a time."""
+    images = case.read_images()
+    while batch := dict(islice(images, encoder.backend.batch_size)):
+        yield from zip(batch, raw_attributions(encoder, list(batch.values())), strict=True)
 
 
 @dataclass(frozen=True)
@@ -345,18 +352,13 @@ def _side(encoder: Encoder, case: EncodedCase, scales: np.ndarray, shift: Shift,
     """
     maps, shares, best, best_number = {}, np.zeros(len(case.gains), np.float32), None, 0
     total, unplaced = np.zeros_like(other), sum(shift.terms.values(), np.zeros_like(other))
-    images = case.read_images()
-    while batch := dict(islice(images, encoder.backend.batch_size)):
-        for number, raw in zip(batch, raw_attributions(encoder, list(batch.values())), strict=True):
-            image = raw.scaled(case.gains[number] * scales * shift.scale)
-            vector = image.vector
-            maps[number], shares[number] = (
-                image.subspaces.sums(image.positions * other).transpose(2, 0, 1),
-                vector @ other,
-            )
-            total, unplaced = total + vector, unplaced + image.unplaced
-            if best is None or shares[number] > shares[best_number]:
-                best, best_number = image, number
+    for number, raw in raw_attributions_of_case(encoder, case):
+        image = raw.scaled(case.gains[number] * scales * shift.scale)
+        vector = image.vector
+        maps[number], shares[number] = image.subspaces.sums(image.positions * other).transpose(2, 0, 1), vector @ other
+        total, unplaced = total + vector, unplaced + image.unplaced
+        if best is None or shares[number] > shares[best_number]:
+            best, best_number = image, number
     assert best is not None
     all_maps = np.zeros((len(shares), *maps[best_number].shape), np.float32)
     all_maps[list(maps)] = list(maps.values())

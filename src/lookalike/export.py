@@ -53,14 +53,12 @@ def graph_of_network(network: Network, predictor: Predictor | None, cautions: Se
     layout = network.subspaces
     subspaces = {"sizes": layout.sizes, "weights": layout.weights, "names": layout.names}
     metadata: dict[str, Any] = {"subspaces": subspaces, "classes": network.description.classes}
-    outputs, prefix = ["embedding", "attention"], "case_" * network.description.cases.whole
-    if not can_predict(network.description):
-        return Graph(_Model(network, None, joins=False), network.views, outputs, metadata)
-    outputs += ["case_embedding"] * bool(prefix)
-    if predictor:
+    model = _Model(network, predictor if can_predict(network.description) else None)
+    outputs, prefix = ["embedding", "attention"] + ["case_embedding"] * model.joins, "case_" * model.joins
+    if model.predictor:
         outputs += [prefix + ("value" if isinstance(predictor, Regressor) else "probabilities"), f"{prefix}unfamiliar"]
         metadata |= {"cautions": list(cautions)}
-    return Graph(_Model(network, predictor, joins=bool(prefix)), network.views, outputs, metadata)
+    return Graph(model, network.views, outputs, metadata)
 
 
 def graph_of_segmenter(segmenter: Segmenter) -> Graph:
@@ -90,11 +88,11 @@ def write_onnx(graph: Graph, target: Path) -> float:
 
 
 class _Model(nn.Module):
-    def __init__(self, network: Network, predictor: Predictor | None, joins: bool) -> None:
-        """With `joins`, the images of a batch are joined into one case, and the prediction is for that case."""
+    def __init__(self, network: Network, predictor: Predictor | None) -> None:
         super().__init__()
         self.outputs, self.predictor = NetworkOutputs(network), _Predictor(predictor) if predictor else None
-        self._joins = joins
+        self.joins = network.description.cases.whole and can_predict(network.description)
+        """Whether the images of a batch are joined into one case, and the prediction is for that case."""
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         network = self.outputs.network
@@ -108,7 +106,7 @@ class _Model(nn.Module):
             self.outputs.appearances(output, frozen_features),
         )
         results = [embedding, attention]
-        if self._joins:
+        if self.joins:
             weights = self.outputs.gate_scores(own).softmax(dim=0)[:, None]
             raw, feature, appearances = (
                 (weights * values).sum(dim=0, keepdim=True) for values in (output.raw, own.feature, appearances)

@@ -129,8 +129,7 @@ def choose_budget(
     else:
         views = min(views, _EXTRA_VIEWS_WITHOUT_MINUTES)
 
-    caches_views = request.backbone.frozen and not asked.live_views
-    extra_views = max(count for count in _EXTRA_VIEWS if count <= views) if caches_views else 0
+    extra_views = max(count for count in _EXTRA_VIEWS if count <= views) if request.caches_views else 0
     budget = updated(
         asked,
         steps=steps,

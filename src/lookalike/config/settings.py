@@ -152,13 +152,17 @@ class Config(Settings):
         return self.method != UNTRAINED
 
     @property
+    def caches_views(self) -> bool:
+        """Whether the training reads its views from the feature cache, and not from live augmentation."""
+        return bool(self.backbone.frozen) and not self.budget.live_views
+
+    @property
     def is_scored_from_features(self) -> bool:
         """Whether the finished model embeds the run's images from the cached features, skipping its frozen stages.
 
         That needs a single network whose features are cached in float32, so that it gives its graph's embeddings.
         """
-        caches_features = bool(self.backbone.frozen) and not self.budget.live_views
-        return caches_features and not self.learners and self.hardware.precision == "float32"
+        return self.caches_views and not self.learners and self.hardware.precision == "float32"
 
     def table(self) -> Table:
         """Return the settings as nested dicts, leaving out every value that is None."""

@@ -4,6 +4,7 @@ from functools import singledispatch
 
 import numpy as np
 
+from lookalike.metrics.intervals import clustered_variance
 from lookalike.metrics.trivial import useless_predictions
 from lookalike.prediction.predictor import Predictor
 from lookalike.prediction.regressor import Regressor
@@ -55,7 +56,7 @@ def _of_numbers(predictor: Regressor) -> list[str]:
         return []
     assert predictor.score_groups is not None
     mean, baseline = errors.mean(), predictor.median_error[0]
-    standard_error = np.linalg.norm(np.bincount(predictor.score_groups, errors - mean)) / len(errors)
+    standard_error = clustered_variance((errors - mean) / len(errors), predictor.score_groups) ** 0.5
     if mean + 1.96 * standard_error < baseline:
         return []
     return [

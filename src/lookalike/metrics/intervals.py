@@ -92,6 +92,11 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     return Estimate(mean, low, high, margin)
 
 
+def clustered_variance(influence: np.ndarray, groups: np.ndarray) -> float:
+    """Return the variance of an estimate from each image's contribution to its error, with the groups as the units."""
+    return float(np.square(np.bincount(np.unique(groups, return_inverse=True)[1], influence)).sum())
+
+
 def from_influence(value: float, influence: np.ndarray, groups: np.ndarray, units: float, z: float = Z) -> Estimate:
     """Return `value` with Wilson's interval, at the sample size whose variance equals that of these groups.
 
@@ -99,7 +104,7 @@ def from_influence(value: float, influence: np.ndarray, groups: np.ndarray, unit
     independent groups. Even if all of them agree, a share z² / (units + z²) of the population may differ from them, so
     the interval is always wide enough to allow for that share.
     """
-    variance = float(np.square(np.bincount(np.unique(groups, return_inverse=True)[1], influence)).sum())
+    variance = clustered_variance(influence, groups)
     z_squared_over_n = z**2 * variance / (value * (1 - value)) if 0 < value < 1 else 0.0
     middle, half_width = value + z_squared_over_n / 2, np.sqrt(z**2 * variance + z_squared_over_n**2 / 4)
     unseen = z**2 / (units + z**2)

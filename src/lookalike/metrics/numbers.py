@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 
 from lookalike.data.dataset import rows_by
 from lookalike.data.labels import Numbers
-from lookalike.metrics.intervals import Estimate, Metrics, Z, as_metrics, effective_groups, share
+from lookalike.metrics.intervals import Estimate, Metrics, Z, as_metrics, clustered_variance, effective_groups, share
 from lookalike.metrics.predictions import NO_ANSWER, Answers
 
 # The variation between fewer groups than this says nothing about the error of a mean, which then gets no interval.
@@ -111,9 +111,9 @@ class NumberAnswers(Answers):
 
         This is the cluster-robust standard error, with Student's quantile for the effective number of groups.
         """
-        sums = np.bincount(np.unique(self.groups, return_inverse=True)[1], influence)
+        variance, count = clustered_variance(influence, self.groups), len(np.unique(self.groups))
         quantile = stdtrit(max(effective_groups(self.groups) - 1, 1), NormalDist().cdf(z))
-        return float(quantile * np.sqrt(sums @ sums * len(sums) / (len(sums) - 1)))
+        return float(quantile * np.sqrt(variance * count / (count - 1)))
 
 
 def _ends(estimate: Estimate) -> list[float]:

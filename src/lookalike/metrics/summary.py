@@ -60,7 +60,7 @@ class Summary:
         """Return the means, the numbers of queries, the 95% intervals and the metrics of each class, ready for JSON."""
         scored, values = self.retrieval.scored, self.retrieval.values
         of_classes = {name: self._class_estimates(name) for name in _PER_CLASS_INTERVALS}
-        estimates = self._search_estimates()
+        estimates = self._search_estimates(of_classes["recall_at_1"])
         if self._own_group_first is not None:
             estimates |= own_group_estimate(self._own_group_first, self.groups)
         means = {name: self._class_means(name, np.ones(len(self.labels))) for name in values}
@@ -81,12 +81,12 @@ class Summary:
         """Return the overall metrics of the search and the predictions, with the intervals that a run's report has."""
         answers = self._answers.metrics() if self._answers else {"intervals": {}}
         of_answers = {name: Estimate(answers[name], *ends) for name, ends in answers["intervals"].items()}
-        return self._search_estimates() | of_answers
+        return self._search_estimates(self._class_estimates("recall_at_1")) | of_answers
 
-    def _search_estimates(self) -> dict[str, Estimate]:
+    def _search_estimates(self, recall_by_class: dict[int, Estimate]) -> dict[str, Estimate]:
         scored, values = self.retrieval.scored, self.retrieval.values
         estimates = {name: share(of_queries[scored], self.groups[scored]) for name, of_queries in values.items()}
-        return estimates | {"balanced_recall_at_1": mean_of(list(self._class_estimates("recall_at_1").values()))}
+        return estimates | {"balanced_recall_at_1": mean_of(list(recall_by_class.values()))}
 
     def _class_estimates(self, name: str) -> dict[int, Estimate]:
         scored = self.retrieval.scored

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import islice, product
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from PIL import Image
 from lookalike.data.cases import CaseInput
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message
-from lookalike.explain import Attribution, raw_attributions
+from lookalike.explain import Attribution, raw_attributions, raw_attributions_of_case
 from lookalike.inference.backend import ImageOutputs
 from lookalike.inference.encoded import Encoded, Parts
 from lookalike.inference.encoder import EncodedCase, Encoder
@@ -274,13 +274,12 @@ def _volume_maps(encoder: Encoder, case: EncodedCase, directions: np.ndarray) ->
 
     A model of single images scores each slice alone, so its maps add up to the mean over the slices.
     """
-    maps, shares, images = {}, np.zeros((len(case.gains), directions.shape[1])), case.read_images()
+    maps, shares = {}, np.zeros((len(case.gains), directions.shape[1]))
     is_pooled, count = encoder.description.cases.whole, int(case.gains.any(axis=1).sum())
     alone = [weight / count**2 for weight in encoder.subspaces.weights]
-    while batch := dict(islice(images, encoder.backend.batch_size)):
-        for number, raw in zip(batch, raw_attributions(encoder, list(batch.values())), strict=True):
-            image = raw.scaled(case.gains[number]) if is_pooled else raw.weighted(alone)
-            maps[number], shares[number] = image.positions @ directions, image.vector @ directions
+    for number, raw in raw_attributions_of_case(encoder, case):
+        image = raw.scaled(case.gains[number]) if is_pooled else raw.weighted(alone)
+        maps[number], shares[number] = image.positions @ directions, image.vector @ directions
     all_maps = np.zeros((len(shares), *maps[number].shape), np.float32)
     all_maps[list(maps)] = list(maps.values())
     of_classes = zip(np.moveaxis(all_maps, -1, 0), shares.T, strict=True)

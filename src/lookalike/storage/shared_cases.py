@@ -33,19 +33,17 @@ def number_cases(run: RunFolder, cases: Sequence[tuple[str, str, str]]) -> list[
     rows = _read(run)
     known, taken = {(row["path"], row["digest"]): row for row in rows}, {row["case"] for row in rows}
     new = [(path, digest) for path, digest, _ in cases if (path, digest) not in known]
-    lowest = 10 ** max(_FEWEST_DIGITS - 1, len(str(len(rows) + len(new))))
-    for case in new:
+    lowest, has_changed = 10 ** max(_FEWEST_DIGITS - 1, len(str(len(rows) + len(new)))), bool(new)
+    for path, digest in new:
         while (number := f"case-{lowest + secrets.randbelow(9 * lowest)}") in taken:
             pass
         taken.add(number)
-        known[case] = dict(zip(_COLUMNS, (number, *case, ""), strict=True))
-        rows.append(known[case])
-    regrouped = [
-        (row, group) for path, digest, group in cases if group not in ("", (row := known[path, digest])["group"])
-    ]
-    for row, group in regrouped:
-        row["group"] = group
-    if new or regrouped:
+        known[path, digest] = {"case": number, "path": path, "digest": digest, "group": ""}
+        rows.append(known[path, digest])
+    for path, digest, group in cases:
+        if group and group != known[path, digest]["group"]:
+            known[path, digest]["group"], has_changed = group, True
+    if has_changed:
         write_csv(run.shared_cases, sorted(rows, key=lambda row: row["case"]))
     return [known[path, digest]["case"] for path, digest, _ in cases]
 

@@ -58,7 +58,9 @@ def compare_runs(
     names = _names_of(runs, hide_names)
     for run in runs:
         run.require_model()
-        check_split_is_unseen(read_config(run.config), on)
+    configs = [read_config(run.config) for run in runs]
+    for config in configs:
+        check_split_is_unseen(config, on)
     baseline = _baseline_among(runs, names, baseline)
     datasets = list(map(read_run_split, runs))
     for name, dataset in zip(names, datasets, strict=True):
@@ -68,7 +70,6 @@ def compare_runs(
             )
     if len(kinds := dict.fromkeys(dataset.kind.name for dataset in datasets)) > 1:
         raise LookalikeError(f"The runs learned {' and '.join(kinds)}. Give runs with the same kind of label.")
-    configs = [read_config(run.config) for run in runs]
     ancestors = [Ancestors.of(config.start_from) for config in configs]
     common = common_cases([_with_ancestors(*of_run, on) for of_run in zip(datasets, ancestors, strict=True)], on)
     # Relevance must mean the same for every run, so all searches are judged by the first run's labels.
