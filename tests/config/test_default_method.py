@@ -98,9 +98,9 @@ def test_more_time_buys_learners_and_pixels(small_vit):
 
 
 def test_a_slow_machine_adds_a_learner_only_if_the_passes_leave_time_to_train_it(small_vit):
-    large, small = (small_vit(images, 14, seconds_per_pixel=14e-7) for images in (10_000, 800))
-    assert (len(large.learners), len(small.learners)) == (0, 1)
-    assert large.is_scored_from_features and not small.is_scored_from_features
+    configs = [small_vit(images, 14, seconds_per_pixel=14e-7) for images in (20_000, 10_000, 800)]
+    assert [len(config.learners) for config in configs] == [0, 1, 1]
+    assert [config.views.image_size[0] for config in configs[1:]] == [126, 154]
 
 
 def test_a_faster_machine_buys_what_more_time_would(small_vit):

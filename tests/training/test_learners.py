@@ -14,6 +14,7 @@ from test_export import pixels_of, session_of
 
 import lookalike
 from lookalike.api import opening
+from lookalike.cache.run_data import open_run_data
 from lookalike.config.settings import BudgetSettings, read_config
 from lookalike.data.dataset import Case, Dataset
 from lookalike.errors import LookalikeError
@@ -26,6 +27,7 @@ from lookalike.networks.saving import load_network, save_network
 from lookalike.networks.tracing import Calling, to_onnx
 from lookalike.report.plots import training_curves
 from lookalike.settings import updated
+from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Round
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training import learners, loop, trainer
@@ -119,6 +121,14 @@ def test_the_graph_holds_the_learners_and_explains_exactly(run, pictures):
     (first, second), why = model.embed(pictures[::60]), model.explain(*pictures[::60])
     assert [why.map_a.sum(), why.map_b.sum()] == pytest.approx([first @ second] * 2, abs=1e-4)
     assert why.map_a.shape == (2, 5, 7)
+
+
+def test_learners_embed_a_runs_images_from_the_cached_features_as_from_the_files(run, tmp_path, monkeypatch):
+    encoder, cache, rows = TorchEncoder(load_network(run / "model")), Cache(tmp_path), np.arange(0, 60, 7)
+    dataset, images = open_run_data(RunFolder(run), encoder.views, cache, "train")
+    from_files = encoder.embed_files([dataset.inputs()[row] for row in rows])
+    monkeypatch.setattr(encoder.backend, "run", None)
+    np.testing.assert_allclose(encoder.encode_rows(images, rows, cache).vectors, from_files, atol=1e-5)
 
 
 def test_an_exported_file_and_a_shared_copy_hold_the_learners(run, pictures, command, tmp_path):

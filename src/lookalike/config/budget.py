@@ -167,7 +167,7 @@ def _estimate_costs(
     whole_pass = sum(part.frozen + part.trainable for part in (speeds, *learners))
     graph_share = _GRAPH_SHARE if runtime.device.type == "cpu" else 1
     finishing += _SECONDS_FOR_A_LEARNERS_GRAPH * (1 + len(learners))
-    per_image = speeds.trainable if request.is_scored_from_features else graph_share * whole_pass
+    per_image = whole_pass - speeds.frozen if request.is_scored_from_features else graph_share * whole_pass
     before, afterwards = _evaluation_seconds(request, data, networks, runtime, per_image, evaluates)
     costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing + afterwards, _SHARE_OF_THE_FIRST if learners else 1)
     per_view = graph_share * speeds.frozen

@@ -50,10 +50,10 @@ _LEAST_SIDE_IN_A_CASE = 56
 # These costs for one image are multiples of one pass through the whole of the first backbone: an added learner's
 # training step, all the passes of an added learner outside its steps, and all those of the first learner. The ratios
 # hold roughly with and without bfloat16. They only choose among the levels, and a learner is timed before it trains.
-_LEARNER_STEP, _PASSES_OF_A_LEARNER, _PASSES_OF_THE_FIRST = 2.6, 0.9, 1.3
+_LEARNER_STEP, _PASSES_OF_A_LEARNER, _PASSES_OF_THE_FIRST = 2.3, 1.1, 1.0
 _SECONDS_WITHOUT_A_NETWORK = 60
 # The steps that each added learner must get before another learner or larger images are worth more than further steps.
-_STEPS_BEFORE_MORE = 600
+_STEPS_BEFORE_MORE, _STEPS_AT_THE_USUAL_SIZE = 600, 250
 # With added learners, the time that remains after the passes goes to them by this share.
 _SHARE_FOR_LEARNERS = 0.8
 _MOST_ENLARGEMENT = 1.15
@@ -144,6 +144,8 @@ class Effort:
     """The number of epochs that must fit into the time budget for this level to be chosen. If fewer fit, a cheaper
     level with more steps gives better validation results."""
     learners: int = 0
+    steps: int = _STEPS_BEFORE_MORE
+    """The number of steps that must fit for each added learner, unless half of its whole length is less."""
 
     def as_asked(self, request: Config) -> "Effort":
         """Return this effort with the user's setting of `live_views`, if the user gave one."""
@@ -162,8 +164,11 @@ _EFFORTS_WITH_MORE_STAGES = (
 )
 _EFFORTS_WITH_ONE_STAGE = tuple(map(Effort, (144, 128, 112, 84)))
 _EFFORTS_WITH_ONE_STAGE_ON_A_GPU = (Effort(224), Effort(168), *_EFFORTS_WITH_ONE_STAGE)
-_EFFORTS_WITH_LEARNERS = tuple(
-    Effort(side, learners=count) for count, side in ((3, 224), (3, 192), (2, 224), (2, 192), (2, 152), (1, 152))
+_USUAL_WITH_LEARNERS = Effort(152, learners=1, steps=_STEPS_AT_THE_USUAL_SIZE)
+_EFFORTS_WITH_LEARNERS = (
+    *(Effort(side, learners=count) for count, side in ((3, 224), (3, 192), (2, 224), (2, 192), (2, 152))),
+    _USUAL_WITH_LEARNERS,
+    Effort(116, learners=1, steps=FEWEST_USEFUL_STEPS),
 )
 # On unseen classes, larger images help more than further steps, and training more stages does more harm than good.
 _EFFORTS_FOR_UNSEEN_CLASSES = tuple(map(Effort, (224, 196, 168, 144, 112, 84)))
@@ -185,19 +190,17 @@ def choose_effort_with_learners(request: Config, cost: BackboneCost, images: int
     `source_side` is the side of a square with the area of a typical image file. If the user named the learners, only
     the image size is chosen.
     """
-    seconds, cheapest = 60 * (request.budget.minutes or 0) - _SECONDS_WITHOUT_A_NETWORK, _EFFORTS_WITH_LEARNERS[-1]
+    seconds = 60 * (request.budget.minutes or 0) - _SECONDS_WITHOUT_A_NETWORK
     efforts = [
         replace(effort, learners=len(request.learners)) if request.learners else effort
         for effort in _EFFORTS_WITH_LEARNERS
-        if effort.side <= max(cheapest.side, _MOST_ENLARGEMENT * source_side)
+        if effort.side <= max(_USUAL_WITH_LEARNERS.side, _MOST_ENLARGEMENT * source_side)
     ]
 
     def fits(effort: Effort) -> bool:
         height, width = request.views.image_size or (effort.side, effort.side)
         whole_pass = height * width * sum(cost.by_layer)
-        steps = FEWEST_USEFUL_STEPS
-        if effort != cheapest:
-            steps = min(_STEPS_BEFORE_MORE, most_steps(int(_SHARE_IN_TRAINING * images)) // 2)
+        steps = min(effort.steps, most_steps(int(_SHARE_IN_TRAINING * images)) // 2)
         passes = images * whole_pass * (_PASSES_OF_THE_FIRST + effort.learners * _PASSES_OF_A_LEARNER)
         draws = effort.learners * steps * LEARNER_BATCH * (2 if request.budget.refit else 1)
         return draws * _LEARNER_STEP * whole_pass <= _SHARE_FOR_LEARNERS * (seconds - passes)
@@ -295,7 +298,7 @@ class ImageSizeRule:
             if request.budget.is_timed:
                 effort = choose_effort_with_learners(request, self._cost, images, _typical_side(sizes))
             else:
-                side = _EFFORTS_WITH_LEARNERS[-1].side if self._runtime.device.type == "cpu" else UNTIMED_ON_A_GPU.side
+                side = (_USUAL_WITH_LEARNERS if self._runtime.device.type == "cpu" else UNTIMED_ON_A_GPU).side
                 effort = Effort(side, learners=len(request.learners or ()) or 1)
         if effort and not (request.learners or self._has_default_learner):
             effort = None

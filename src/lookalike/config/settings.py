@@ -160,9 +160,9 @@ class Config(Settings):
     def is_scored_from_features(self) -> bool:
         """Whether the finished model embeds the run's images from the cached features, skipping its frozen stages.
 
-        That needs a single network whose features are cached in float32, so that it gives its graph's embeddings.
+        That needs features that are cached in float32, so that the model gives its graph's embeddings.
         """
-        return self.caches_views and not self.learners and self.hardware.precision == "float32"
+        return self.caches_views and self.hardware.precision == "float32"
 
     def table(self) -> Table:
         """Return the settings as nested dicts, leaving out every value that is None."""

@@ -54,10 +54,11 @@ class TorchBackend:
         with self.runtime.autocast():
             return self.network.frozen(self.runtime.send(pixels))
 
-    def run_from_features(self, frozen_features: Tensor, positions: bool = False) -> ImageOutputs:
-        """Return the same outputs as `run` from the frozen stages' output. The network must have no added learners."""
-        assert not self.description.learners
-        return self._outputs(lambda outputs: outputs.from_features(frozen_features, positions))
+    def run_from_features(
+        self, frozen_features: Tensor, pixels: Tensor | None = None, positions: bool = False
+    ) -> ImageOutputs:
+        """Return the same outputs as `run` from the frozen stages' output. Only added learners need the `pixels`."""
+        return self._outputs(lambda outputs: outputs.from_features(frozen_features, pixels, positions))
 
     @torch.no_grad()
     def _outputs(self, compute: Callable[[NetworkOutputs], tuple[Tensor, ...]]) -> ImageOutputs:
@@ -109,10 +110,9 @@ class TorchEncoder(Encoder):
     def _row_runner(
         self, images: ImageCache, rows: np.ndarray, cache: Cache
     ) -> Callable[[np.ndarray], Iterator[ImageOutputs]]:
-        if self.description.learners:
-            return super()._row_runner(images, rows, cache)
         features = self.cached_features(images, rows, cache)
-        return lambda chosen_rows: map(self.backend.run_from_features, features.image_batches(chosen_rows))
+        inputs = [features.image_batches, *([features.pixel_batches] if self.description.learners else [])]
+        return lambda chosen_rows: map(self.backend.run_from_features, *(batches(chosen_rows) for batches in inputs))
 
 
 def like_training(network: Network, trained_in: Precision | None) -> TorchEncoder:

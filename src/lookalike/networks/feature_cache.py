@@ -96,11 +96,15 @@ class FeatureCache:
 
     def image_batches(self, rows: np.ndarray) -> Iterator[Tensor]:
         """Yield batches of features for the evaluation view of every image of these cases, case by case."""
-        return self._batches(self.images.numbers(rows))
+        return map(self.plain, self._in_batches(self.images.numbers(rows)))
+
+    def pixel_batches(self, rows: np.ndarray) -> Iterator[Tensor]:
+        """Yield the pixels that each batch of `image_batches` is computed from."""
+        return (self._pixels.plain(batch.tolist()) for batch in self._in_batches(self.images.numbers(rows)))
 
     def batches(self, rows: np.ndarray) -> Iterator[Tensor]:
         """Yield, in batches, the features of the evaluation view of each case's middle image."""
-        return self._batches(self.images.middles(rows))
+        return map(self.plain, self._in_batches(self.images.middles(rows)))
 
     def training(self, numbers: np.ndarray, rng: np.random.Generator, shard: slice = slice(None)) -> Tensor:
         """Return the features of a random view of each image in `numbers[shard]`, which is (B,) or (B, M) for B cases.
@@ -140,9 +144,9 @@ class FeatureCache:
         seeds = rng.integers(2**62, size=len(numbers))[shard].tolist()
         return self._pixels.augmented(numbers[shard].tolist(), list(map(np.random.default_rng, seeds)))
 
-    def _batches(self, numbers: np.ndarray) -> Iterator[Tensor]:
+    def _in_batches(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
         size = self.batch_size
-        return (self.plain(numbers[start : start + size]) for start in range(0, len(numbers), size))
+        return (numbers[start : start + size] for start in range(0, len(numbers), size))
 
     def _image_views(self, views: np.ndarray) -> np.ndarray:
         """Expand views of cases into the views of all their images."""

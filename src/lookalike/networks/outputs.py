@@ -22,10 +22,16 @@ class NetworkOutputs(nn.Module):
 
     def forward(self, pixels: Tensor, positions: bool = False) -> tuple[Tensor, ...]:
         """Run the network on uint8 pixels (B, H, W, 3). The last two fields are computed only with `positions`."""
-        network = self.network
-        own = self.from_features(network.frozen(pixels), positions)
+        return self.from_features(self.network.frozen(pixels), pixels, positions)
+
+    def from_features(
+        self, frozen_features: Tensor, pixels: Tensor | None = None, positions: bool = False
+    ) -> tuple[Tensor, ...]:
+        """Run the rest of the network on the frozen stages' output. Only added learners need the `pixels`."""
+        network, own = self.network, self._of_the_first(frozen_features, positions)
         if not network.description.learners:
             return own
+        assert pixels is not None
         added = [NetworkOutputs(learner.network)(learner.resized(pixels), positions) for learner in network.learners]
         raws = [outputs[0] for outputs in (own, *added)]
         joined = network.join(raws, raws), *own[1:3]
@@ -35,8 +41,7 @@ class NetworkOutputs(nn.Module):
         unplaced = [outputs[4] for outputs in (own, *added)]
         return *joined, network.join(on_one_grid, raws), network.join(unplaced, raws)
 
-    def from_features(self, frozen_features: Tensor, positions: bool = False) -> tuple[Tensor, ...]:
-        """Run the rest of the network, except for any added learners, on the frozen stages' output."""
+    def _of_the_first(self, frozen_features: Tensor, positions: bool) -> tuple[Tensor, ...]:
         network, position_outputs = self.network, tuple[Tensor, ...]()
         if positions:
             features = network.features(frozen_features)
