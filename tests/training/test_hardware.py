@@ -8,6 +8,8 @@ import torch
 from helpers import weights
 
 import lookalike
+from lookalike.config.learners import DEFAULT_LEARNER
+from lookalike.config.request import make_request
 from lookalike.config.settings import read_config, write_config
 from lookalike.data.split_file import read_split, write_split
 from lookalike.inference.description import Architecture
@@ -20,6 +22,7 @@ from lookalike.networks.opening import device_for_a_second_thread
 from lookalike.schedules import SCHEDULES, Schedule
 from lookalike.settings import updated
 from lookalike.storage.run_folder import RunFolder
+from lookalike.training import job
 from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.stepping import gains_from_prefetch
 
@@ -93,9 +96,16 @@ def test_float16_is_chosen_only_for_a_network_that_fits_it(monkeypatch):
 
 def test_dinov3_does_not_count_as_fitting_float16_in_any_format(tiny_dinov2):
     assert not fits_float16(Architecture(name="dinov3", family="dinov3", arguments={}))
-    for name, fits in {"vit_small_patch16_dinov3": False, "convnext_tiny": False, "resnet50": True}.items():
+    for name, fits in {"vit_small_patch16_dinov3": False, "convnext_large": False, "resnet50": True}.items():
         assert fits_float16(locate(name, pretrained=False).architecture) == fits
     assert fits_float16(locate(str(tiny_dinov2), pretrained=True).architecture)
+
+
+@pytest.mark.parametrize(("learner", "precision"), [(DEFAULT_LEARNER, "float16"), ("convnext_large", "float32")])
+def test_float16_must_suit_every_learner(learner, precision, tiny_dinov2, monkeypatch):
+    monkeypatch.setattr(devices, "_native_precision", lambda device: "float16")
+    request = make_request({"data": {"source": "."}, "backbone": {"name": str(tiny_dinov2)}, "learners": [learner]})
+    assert job._runtime_for(request).precision == precision
 
 
 def test_no_second_thread_uses_the_gpu_of_a_mac():

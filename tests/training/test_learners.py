@@ -55,8 +55,9 @@ def options(quick, tiny_convnext):
     return quick | more | {"settings": {"fall_back": False}}
 
 
-def only_the_second_helps(vectors, earlier, truth, groups):
-    return trainer.validate(vectors, truth, groups, [[0.25, 0.75]] if len(earlier) == 1 else [[*earlier, 0]])
+def only_the_second_helps(vectors, earlier, truth, groups, steps):
+    metrics, weights = trainer.validate(vectors, truth, groups, [[0.25, 0.75] if len(earlier) == 1 else [*earlier, 0]])
+    return metrics | dict.fromkeys(DECIDING, 0.985), weights
 
 
 @pytest.fixture
@@ -227,20 +228,31 @@ def test_validation_drops_a_learner_that_adds_nothing_and_weights_one_that_helps
         return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
 
     def chosen(*parts):
-        return learners.weigh(list(parts), [1.0], dataset.numbered(), np.arange(300))[1]
+        return learners.weigh(list(parts), [1.0], dataset.numbered(), np.arange(300), 400)[1]
 
     assert chosen(learner(2.5), learner(0)) == [1, 0]
     assert chosen(learner(2), learner(2))[1] in (0.5, 0.75)
     assert chosen(learner(0), learner(2.5)) == [0.25, 0.75]
 
 
-@pytest.mark.parametrize(("cases", "is_kept"), [(120, True), (6000, False)])
-def test_only_a_large_validation_split_can_show_that_a_learner_adds_nothing(cases, is_kept):
+@pytest.mark.parametrize(("cases", "steps", "is_kept"), [(120, 400, True), (6000, 400, False), (120, 6, False)])
+def test_a_learner_that_adds_nothing_is_kept_only_if_it_trained_well_and_validation_is_small(cases, steps, is_kept):
     classes = np.arange(cases) % 3
     truth = Dataset([Case(f"{row}.png", str(label)) for row, label in enumerate(classes)]).numbered()
     vectors = 2 * np.eye(8)[classes] + np.random.default_rng(0).normal(size=(cases, 8))
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
-    assert bool(learners.weigh([vectors, vectors], [1.0], truth, np.arange(cases))[1][1]) == is_kept
+    assert bool(learners.weigh([vectors, vectors], [1.0], truth, np.arange(cases), steps)[1][1]) == is_kept
+
+
+def test_a_learner_that_lowers_the_score_is_the_last(table, options, tmp_path, monkeypatch):
+    def kept_at_a_loss(*arguments):
+        metrics, weights = only_the_second_helps(*arguments)
+        return metrics | dict.fromkeys(DECIDING, 0.0), weights
+
+    monkeypatch.setattr(learners, "weigh", kept_at_a_loss)
+    lookalike.train(table, tmp_path, **options | {"steps": 2})
+    assert load_network(tmp_path / "model").description.learner_weights == [0.25, 0.75, 0]
+    assert len(RunFolder(tmp_path).read_manifest().learner_histories) == 1
 
 
 def test_no_learner_is_added_to_a_perfect_model(table, options, tmp_path, monkeypatch):

@@ -51,7 +51,9 @@ def inherited_settings(overrides: Table) -> Table:
         settings = merge(settings, {"backbone": model.backbone.model_dump(include={"stage", "neck"})})
     if model.method == overrides["method"] != UNTRAINED:
         appearance, sizes = model.appearance, layout["sizes"]
-        dim = sum(sizes) + sum(learner.dim for learner in model.learners) + (appearance.dim if appearance else 0)
+        trained = sum(sizes) + sum(learner.dim for learner in model.learners)
+        # Appearance gets at most half of the dimensions, and the trained ones must keep their number to be taken over.
+        dim = trained + (min(appearance.dim, trained) if appearance else 0)
         embedding: Table = {"dim": dim, "subspaces": len(sizes)}
         settings["learners"] = [learner.description.architecture.name for learner in model.learners]
         embedding["appearance"] = appearance.share if appearance else 0

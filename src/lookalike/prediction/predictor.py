@@ -433,7 +433,7 @@ def _priors_note(classes: list[str], shares: Any) -> str:
     return f"The probabilities are for a population with these shares: {listed}."
 
 
-def _probed_features(encoded: Encoded, cuts: Sequence[int]) -> list[np.ndarray]:
+def probed_features(encoded: Encoded, cuts: Sequence[int]) -> list[np.ndarray]:
     """Return the features that each probe reads: the parts of the embeddings, and then the appearances."""
     return [*np.hsplit(encoded.vectors, cuts), encoded.appearances]
 
@@ -441,9 +441,9 @@ def _probed_features(encoded: Encoded, cuts: Sequence[int]) -> list[np.ndarray]:
 def _fit_probes(
     train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np.ndarray, cuts: Sequence[int] = ()
 ) -> list[np.ndarray]:
-    """Fit a linear probe to each set of `_probed_features`, ignoring images whose label is unknown."""
+    """Fit a linear probe to each set of `probed_features`, ignoring images whose label is unknown."""
     train, val = train[labels != UNKNOWN], val[val_labels != UNKNOWN]
-    pairs = zip(_probed_features(train, cuts), _probed_features(val, cuts), strict=True)
+    pairs = zip(probed_features(train, cuts), probed_features(val, cuts), strict=True)
     return [
         fit_probe(train_features, labels[labels != UNKNOWN], val_features, val_labels[val_labels != UNKNOWN])
         for train_features, val_features in pairs
@@ -463,4 +463,4 @@ def _calibrated(
 
 def _logits(probes: list[np.ndarray], encoded: Encoded, cuts: Sequence[int] = ()) -> np.ndarray:
     """Return the logits (P, N, C) of the probes that `_fit_probes` fitted."""
-    return np.stack(list(map(logits_of, probes, _probed_features(encoded, cuts))))
+    return np.stack(list(map(logits_of, probes, probed_features(encoded, cuts))))

@@ -16,7 +16,7 @@ from lookalike.metrics.ridge import blended_probe, ridge_probes
 from lookalike.metrics.shift import Reference
 from lookalike.prediction.answer import Answer
 from lookalike.prediction.familiarity import CANNOT_FLAG, Familiarity
-from lookalike.prediction.predictor import Examples, Predictor, check_level
+from lookalike.prediction.predictor import Examples, Predictor, check_level, probed_features
 from lookalike.prediction.priors import Priors
 
 _BY_FRAME_NOTE = (
@@ -50,11 +50,11 @@ class Regressor(Predictor):
         groups: np.ndarray | None = None,
         cuts: Sequence[int] = (),
     ) -> "Regressor":
-        """Fit ridge regressions to the whole embeddings and to the frozen features, and blend them on validation."""
+        """Fit ridge regressions to each learner's part and to the frozen features, and blend them on validation."""
         fitted_to = Examples(train, truths, np.arange(len(truths)) if groups is None else groups)
-        probes = _fit_probes(train, truths, can_validate=bool(len(val_truths)))
+        probes = _fit_probes(train, truths, bool(len(val_truths)), cuts)
         held_out = Examples(val, val_truths, val_groups)
-        return cls._blended(probes, _values(probes, val), fitted_to, held_out, ordinary or (train, val))[0]
+        return cls._blended(probes, _values(probes, val, cuts), fitted_to, held_out, ordinary or (train, val))[0]
 
     @classmethod
     def fit_by_folds(
@@ -187,10 +187,12 @@ def _of_numbers(kind: Numbers) -> type[Predictor]:
     return Regressor
 
 
-def _fit_probes(train: Encoded, truths: np.ndarray, can_validate: bool = True) -> list[np.ndarray]:
-    return [ridge_probes(features, truths[:, 1], can_validate) for features in (train.vectors, train.appearances)]
+def _fit_probes(
+    train: Encoded, truths: np.ndarray, can_validate: bool = True, cuts: Sequence[int] = ()
+) -> list[np.ndarray]:
+    return [ridge_probes(features, truths[:, 1], can_validate) for features in probed_features(train, cuts)]
 
 
-def _values(probes: list[np.ndarray], encoded: Encoded) -> np.ndarray:
-    """Return the values (2, P, N) that the embeddings and the appearances give, under each of P penalties."""
-    return np.stack([logits_of(*pair).T for pair in zip(probes, (encoded.vectors, encoded.appearances), strict=True)])
+def _values(probes: list[np.ndarray], encoded: Encoded, cuts: Sequence[int] = ()) -> np.ndarray:
+    """Return the values (S, P, N) that the S sets of `probed_features` give, under each of P penalties."""
+    return np.stack([logits_of(*pair).T for pair in zip(probes, probed_features(encoded, cuts), strict=True)])

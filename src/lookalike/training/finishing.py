@@ -118,7 +118,7 @@ class Fallback:
         nouns = Nouns.of(fitting.dataset.cases, trained.description.cases.by, fitting.dataset.grouped_by)
         if after - before > noise:
             note(f"Training beat the untrained backbone. On the validation {nouns.cases}, {scores}.")
-        elif before - after > noise or (fitting.plan.config.data.unseen_classes and noise < np.inf):
+        elif before - after > noise or (fitting.plan.config.data.unseen_classes and (noise < np.inf or after < before)):
             verdict = "did not clearly beat" if after > before else "did not beat"
             fitting.dataset.warn(
                 f"Training {verdict} the untrained backbone. On the validation {nouns.cases}, {scores}. The "

@@ -5,6 +5,7 @@ The training may be new, or resumed from a checkpoint.
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from lookalike.data.split_file import read_split, write_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.networks.backbones.family import fits_float16
+from lookalike.networks.backbones.sources import locate
 from lookalike.networks.devices import Runtime, choose_runtime, is_present
 from lookalike.networks.distributed import ProcessGroup
 from lookalike.networks.encoder import TorchEncoder
@@ -218,12 +220,14 @@ def _with_steps_taken(plan: Plan, trained: Trained) -> Config:
 
 
 def _runtime_for(request: Config) -> Runtime:
-    def backbone_fits_float16() -> bool:
-        # Any warning about the backbone is shown later, when the plan chooses the backbone.
-        with muted():
-            return fits_float16(choose_backbone(request)[1].architecture)
+    def backbones_fit_float16() -> bool:
+        # Any warning or error about a backbone is shown later, when the plan chooses it. The default learner fits.
+        with muted(), suppress(LookalikeError):
+            learners = [locate(learner.backbone, pretrained=False) for learner in request.learners or ()]
+            return all(fits_float16(source.architecture) for source in (choose_backbone(request)[1], *learners))
+        return False
 
-    return choose_runtime(request.hardware.device, request.hardware.precision, backbone_fits_float16)
+    return choose_runtime(request.hardware.device, request.hardware.precision, backbones_fit_float16)
 
 
 def _stored_request(run: RunFolder, overrides: Table) -> Config:

@@ -76,10 +76,10 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
         trained.networks.append(network.cpu())
         trained.histories.append(history)
         vectors.append(fitting.validated)
-        trained.metrics, trained.weights = ranks.broadcast(weigh(vectors, trained.weights, truth, groups))
+        steps = sum(past.steps for past in history)
+        trained.metrics, trained.weights = ranks.broadcast(weigh(vectors, trained.weights, truth, groups, steps))
         trained.vectors = weighted_side_by_side(vectors, trained.weights)
         if not trained.weights[-1]:
-            steps = sum(past.steps for past in history)
             advice = f"It took only {counted(steps, 'step')}, so a longer training may help."
             note(
                 f"Learner {number + 1} adds nothing on the validation split, so it is left out and the training ends. "
@@ -89,17 +89,22 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
         shares = " + ".join(f"{weight:.0%}" for weight in trained.weights)
         note(f"The learners together, with the weights {shares}: validation {in_words(trained.metrics)}.")
         if validation_score(trained.metrics) < before:
-            note(f"Learner {number + 1} lowers the score slightly. That could be noise, so the learner is kept.")
+            note(
+                f"Learner {number + 1} lowers the score slightly. That could be noise, so the learner is kept, but the "
+                "training ends here."
+            )
+            break
     return trained
 
 
 def weigh(
-    vectors: list[np.ndarray], earlier: list[float], truth: Labels, groups: np.ndarray
+    vectors: list[np.ndarray], earlier: list[float], truth: Labels, groups: np.ndarray, steps: int
 ) -> tuple[dict[str, float], list[float]]:
     """Return the validation metrics and the learners' weights, once a new learner joins those with `earlier` weights.
 
     The new learner gets nothing, an equal share, or a larger one. A finer choice would only fit validation's noise.
     Another learner usually helps, so it gets nothing only if its gain is too small even when that noise is allowed for.
+    A learner that took too few `steps` to be of use usually does not help, so no allowance is made for it.
     """
 
     def best_of(*shares: float) -> tuple[dict[str, float], list[float]]:
@@ -108,7 +113,8 @@ def weigh(
 
     joined, without = best_of(1 / len(vectors), 1.5 / len(vectors)), best_of(0)
     gain = validation_score(joined[0]) - validation_score(without[0])
-    return joined if gain + score_noise(len(groups)) >= _LEAST_GAIN else without
+    allowance = score_noise(len(groups)) if steps >= FEWEST_USEFUL_STEPS else 0
+    return joined if gain + allowance >= _LEAST_GAIN else without
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def architecture_of(
 @FAMILIES.register("timm")
 class Timm(BackboneFamily):
     def fits_float16(self, architecture: Architecture) -> bool:
-        return bool(re.fullmatch(r"resnet\d+|vit_\w+_dinov2", architecture.arguments["model"]))
+        return bool(re.fullmatch(r"resnet\d+|convnext_tiny|vit_\w+_dinov2", architecture.arguments["model"]))
 
     def build(
         self, architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool
