@@ -22,7 +22,8 @@ from scipy.stats import binomtest
 import lookalike
 from lookalike.api.opening import open_encoder
 from lookalike.cache.run_data import open_run_data
-from lookalike.io.masks import Masks, UnusableMask, at_size, read_mask
+from lookalike.io.mask_folders import Masks
+from lookalike.io.masks import UnusableMask, at_size, read_mask
 from lookalike.storage.run_folder import RunFolder, cache_of
 
 WHOLE_IMAGE = 0, 0, 1, 1
@@ -33,7 +34,7 @@ def with_objects(rows, paths, masks):
     """Yield each row whose image has a mask that is not empty, together with that mask."""
     for row in rows:
         try:
-            mask = np.any([read_mask(file) for file in masks.files_of(paths[row])], axis=0)
+            mask = np.any([read_mask(file) for _, file in masks.files_of(paths[row])], axis=0)
         except UnusableMask:
             continue
         if mask.any():

@@ -129,7 +129,8 @@ def supervision_sentence(training: Mapping[str, Any]) -> str:
 def training_sentences(training: Mapping[str, Any]) -> list[str]:
     """Describe a segmenter's training from its record, for the terminal and the report."""
     sentences, kind = [supervision_sentence(training)], (training["probe"] or {}).get("maps", "attention")
-    source = "of attention" if kind == "attention" else "learned from the drawn masks"
+    teacher = "the drawn masks" if training["masks_learned_from"] else "the model's attention"
+    source = "of attention" if kind == "attention" else f"learned from {teacher}"
     if training["proxies"] and (training["probe"] or not training["masks_learned_from"]):
         sentences.append(
             f"The U-Net trained on {counted(training['proxies'], 'proxy mask')}, which are maps {source}, cut at a "
@@ -147,7 +148,7 @@ def training_sentences(training: Mapping[str, Any]) -> list[str]:
             f"a Dice of {100 * estimate['dice']:.0f}, with a 95% interval from {low:.0f} to {high:.0f}. The U-Net was "
             "not cross-validated, and may do better or worse."
         )
-    elif training["probe"]:
+    elif training["probe"] and training["masks_learned_from"]:
         sentences.append("The drawn masks with an object all belong to one group, so no Dice could be cross-validated.")
     return sentences
 

@@ -1,6 +1,7 @@
 """Prepare the training of a run's segmenter, and run it from the start or from a checkpoint."""
 
 import hashlib
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,8 @@ from lookalike.segment.accepted import RunMasks
 from lookalike.segment.drawings import Drawings, add_gallery_cases, read_drawings
 from lookalike.segment.maps import AttentionMaps, fit_evidence
 from lookalike.segment.prediction import Record
-from lookalike.segment.probe import ProbeMaps, fit_probe
-from lookalike.segment.proxies import MapSource
+from lookalike.segment.probe import FittedProbe, ProbeMaps, fit_probe, fit_probe_to_attention
+from lookalike.segment.proxies import MapSource, maps_until
 from lookalike.segment.sam import require_sam
 from lookalike.segment.segmenter import EVIDENCE, PROBE, Segmenter, open_segmenter
 from lookalike.segment.simple import SimpleRules, best_rules
@@ -58,6 +59,8 @@ _ENOUGH_DRAWN_IMAGES = 300
 # These limits apply separately to the images with an object and to the images of the background class.
 _MOST_EVIDENCE_IMAGES, _MOST_EVIDENCE_VALUES = 500, 100_000_000
 _EVIDENCE_SLICES = 12
+# The probe learns from this many attention maps, or from as many as this share of the time allows.
+_MOST_ROUGH_MASKS, _SHARE_FOR_ROUGH_MASKS = 96, 0.04
 
 
 @dataclass(frozen=True)
@@ -287,8 +290,8 @@ def train_unet(
     segmenter = trainer.from_proxies(
         proxies, deadline, Checkpoints(run.segmenter_checkpoint, started, checkpoint), state
     )
-    if trainer.drawn:
-        segmenter = trainer.with_least_peak(segmenter, np.setdiff1d(setup.dataset.rows("val"), trainer.drawn.cases))
+    held_out = np.setdiff1d(setup.dataset.rows("val"), np.array(trainer.drawn.cases, int))
+    segmenter = trainer.with_least_peak(segmenter, held_out)
     segmenter.map_weights = {key: checkpoint[key] for key in (EVIDENCE, PROBE) if checkpoint.get(key) is not None}
     return Trained(segmenter, setup)
 
@@ -298,7 +301,8 @@ def _make_proxies(setup: SegmenterSetup, deadline: float) -> dict[str, Any]:
 
     They are stored because the number of maps depends on the clock, so a resumed training could not recreate them.
     """
-    trainer, settings, probe = setup.trainer, setup.trainer.settings, None
+    trainer, settings = setup.trainer, setup.trainer.settings
+    probe: FittedProbe | None = None
     attention = AttentionMaps(setup.network, settings, trainer.runtime)
     needs_maps = not (trainer.true_masks and len(trainer.drawn) >= _ENOUGH_DRAWN_IMAGES)
     rows = np.random.default_rng(settings.seed).permutation(np.union1d(trainer.train, trainer.drawn.cases).astype(int))
@@ -306,11 +310,14 @@ def _make_proxies(setup: SegmenterSetup, deadline: float) -> dict[str, Any]:
     others = rows[~np.isin(trainer.labels[rows], ["", settings.background_class or ""])]
     if needs_maps and settings.spread and len(empty) and len(others):
         attention.evidence = _fit_background_evidence(attention, trainer, others, empty)
+    without_object = [n for batch in trainer.batches_of(empty[:_MOST_EVIDENCE_IMAGES], 3) for n in batch.tolist()]
+    knows_classes = setup.network.subspaces.knows_classes or attention.evidence is not None
+    has_one_object = not (trainer.images.has_cases or trainer.structures[1:])
+    if needs_maps and settings.spread and knows_classes and has_one_object and len(others):
+        probe = _probe_from_labels(attention, trainer, others, without_object, deadline)
     if needs_maps and trainer.drawn:
-        drawn = trainer.drawn.of_cases(np.setdiff1d(trainer.drawn.cases, empty))
-        without_object = [n for batch in trainer.batches_of(empty[:_MOST_EVIDENCE_IMAGES], 3) for n in batch.tolist()]
-        knows_classes = setup.network.subspaces.knows_classes or attention.evidence is not None
-        probe = fit_probe(attention, trainer.images, drawn, without_object, setup.dataset.groups(), knows_classes)
+        drawn, groups = trainer.drawn.of_cases(np.setdiff1d(trainer.drawn.cases, empty)), setup.dataset.groups()
+        probe = fit_probe(attention, trainer.images, drawn, without_object, groups, knows_classes, probe)
     source = probe.source if probe else attention if needs_maps else None
     proxies = trainer.proxies(source, deadline, probe.threshold if probe else None)
     if settings.sharpen:
@@ -325,6 +332,15 @@ def _make_proxies(setup: SegmenterSetup, deadline: float) -> dict[str, Any]:
         "maps": proxies.maps,
         "record": record.model_dump(mode="json"),
     }
+
+
+def _probe_from_labels(
+    attention: AttentionMaps, trainer: SegmenterTrainer, rows: np.ndarray, without_object: list[int], deadline: float
+) -> FittedProbe | None:
+    """Fit the probe to the attention maps of the first of these images, which have an object."""
+    stop = time.monotonic() + _SHARE_FOR_ROUGH_MASKS * (deadline - time.monotonic())
+    maps = maps_until(stop, attention, trainer.batches_of(rows[:_MOST_ROUGH_MASKS]), trainer.images, trainer.labels)
+    return fit_probe_to_attention(attention, trainer.images, rows, maps, without_object, trainer.size)
 
 
 def _fit_background_evidence(

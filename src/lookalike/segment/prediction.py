@@ -41,7 +41,7 @@ class CrossValidation(Settings):
 
 
 class ProbeRecord(Settings):
-    """What the drawn masks decided about the maps that are learned from them."""
+    """How the maps are made from the probe, as decided by the masks that it learned from."""
 
     maps: Literal["probe", "product", "attention"]
     """Whether the maps are the probe's, the model's attention, or the product of both."""
@@ -61,7 +61,7 @@ class Record(Settings):
     steps: int
     threshold: float
     """The threshold that turned the maps into proxy masks."""
-    chosen_by: Literal["masks", "drawings", "setting", "halfway", "otsu"]
+    chosen_by: Literal["masks", "drawings", "attention", "setting", "halfway", "otsu"]
     sharpened: int = 0
     """The number of proxy masks that SAM sharpened."""
     probe: ProbeRecord | None = None

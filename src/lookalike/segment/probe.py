@@ -1,6 +1,7 @@
-"""Make maps of structures from a few drawn masks, with a logistic regression on the features of the run's model.
+"""Make maps of structures with a logistic regression on the features of the run's model, which is called the probe.
 
-Cross-validation over the drawn masks chooses how the maps are finished and cut, and estimates their Dice.
+The probe learns from a few drawn masks, or from the rough masks that the model's attention gives. Cross-validation over
+drawn masks chooses how the maps are finished and cut, and estimates their Dice.
 """
 
 from collections.abc import Sequence
@@ -12,18 +13,21 @@ from typing import Literal
 import numpy as np
 import torch
 from PIL import Image
+from scipy import ndimage
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from lookalike.cache.images import ImageCache
 from lookalike.console import progress_bar
+from lookalike.io.masks import Regions
 from lookalike.metrics.intervals import share
 from lookalike.metrics.overlap import THRESHOLDS
 from lookalike.networks.pixels import average_pooled
 from lookalike.segment.maps import AttentionMaps, along_colours
+from lookalike.segment.packed import PackedRegions
 from lookalike.segment.prediction import CrossValidation, ProbeRecord
 from lookalike.segment.truths import BATCH, TrueMasks
-from lookalike.segment.unet import frames_of, per_structure, resized
+from lookalike.segment.unet import Shape, frames_of, per_structure, resized
 
 _DECAY, _ITERATIONS = 0.1, 20
 _LEAST_SHARE_OF_A_STRUCTURE = 0.15
@@ -33,10 +37,12 @@ _OUTSIDE_THE_ATTENTION = 0.2
 _PEAK_FACTORS, _FAINTEST_PEAK = (0.5, 1.0, 1.5), 0.1
 _MOST_IMAGES, _MOST_VALUES, _FEWEST_SLICES = 150, 60_000_000, 6
 _MOST_FOLDS = 10
+_EDGE_OF_A_PIECE, _LEAST_PEAK_OF_A_PIECE = 0.4, 0.75
+"""A piece of a map is a connected region above the first share of the map's peak. It must reach the second share."""
 
 
 class ProbeMaps:
-    """Makes maps (B, K, h, w) of the structures that the drawn masks show. It is a `MapSource`."""
+    """Makes maps (B, K, h, w) of the structures that the probe has learned. It is a `MapSource`."""
 
     def __init__(self, model: AttentionMaps, weights: Tensor, record: ProbeRecord) -> None:
         """`weights` (C + 1, K) holds the weights of the features, followed by the biases."""
@@ -67,11 +73,13 @@ def fit_probe(
     without_object: Sequence[int],
     groups: np.ndarray,
     may_use_attention: bool,
+    from_labels: FittedProbe | None = None,
 ) -> FittedProbe:
     """Fit the probe to the drawn masks, and cross-validate it over their `groups`, which has an entry for each row.
 
     `without_object` holds the image numbers of the background class, some of which serve as further examples. If there
-    are any, the images of the other classes are known to have an object.
+    are any, the images of the other classes are known to have an object. `from_labels` is a probe that learned from
+    the attention. It then takes the attention's place, and its weights may be averaged with those of the new probe.
     """
     drawn = _affordable(drawn, model.fine_features([images.image(drawn.numbers[0])]).numel(), images.has_cases)
     pictures = images.read_several([*drawn.numbers, *without_object[: max(2, len(drawn) // 3)]])
@@ -91,19 +99,23 @@ def fit_probe(
         others = torch.from_numpy(np.append(folds != fold, np.ones(len(features) - len(drawn), bool)))
         held_out[folds == fold] = _probabilities(features[~others], _fit(features[others], targets[others]))
 
-    candidates: dict[Literal["probe", "product"], Tensor] = {"probe": held_out}
-    records, curves = [], []
-    if may_use_attention:
+    candidates: list[tuple[Literal["probe", "product"], Tensor, Tensor]] = [("probe", weights, held_out)]
+    sources, curves = [], []
+    if from_labels:
+        guide = from_labels.source.weights
+        logits = held_out.logit(1e-6) + _probabilities(features[: len(drawn)], guide).logit(1e-6)
+        candidates = [("probe", (weights + guide) / 2, (logits / 2).sigmoid()), *(candidates if folds.any() else ())]
+    elif may_use_attention:
         attention = torch.cat([model(batch, [""] * len(batch)) for _, batch in drawn.batches(images)])
-        candidates = {"product": _with_attention(held_out, attention), "probe": held_out}
+        candidates.insert(0, ("product", weights, _with_attention(held_out, attention)))
         if truths.shape[1] == 1:  # Attention has one foreground. A few masks must not make its maps worse.
-            records.append(ProbeRecord(maps="attention", full_peaks=()))
+            sources.append(ProbeMaps(model, weights, ProbeRecord(maps="attention", full_peaks=())))
             dices, has_structure = drawn.dice_curves(resized(per_structure(attention), truths.shape[2:]).numpy())
             curves.append(dices)
-            candidates = candidates if folds.any() else {}
+            candidates = candidates if folds.any() else []
     present = truths.flatten(2).any(dim=2)
     is_certain = present.all(dim=0) & (bool(len(without_object)) and not images.has_cases)
-    for kind, maps in candidates.items():
+    for kind, its_weights, maps in candidates:
         usual = torch.where(present, maps.amax(dim=(2, 3)), torch.nan).nanmedian(dim=0).values.nan_to_num(1)
         shapes = resized(
             _shapes(maps, pictures[: len(drawn)], min(_PEAK_FACTORS) * usual * ~is_certain), truths.shape[2:]
@@ -111,14 +123,31 @@ def fit_probe(
         # Only masks that lack a structure can show how faint a peak must be to mean that the structure is absent.
         for factor in _PEAK_FACTORS[:1] if present.all() else _PEAK_FACTORS:
             full_peaks = factor * usual * ~is_certain
-            records.append(ProbeRecord(maps=kind, full_peaks=tuple(full_peaks.tolist())))
+            sources.append(ProbeMaps(model, its_weights, ProbeRecord(maps=kind, full_peaks=tuple(full_peaks.tolist()))))
             dices, has_structure = drawn.dice_curves((shapes * _strengths(maps, full_peaks)).numpy())
             curves.append(dices)
 
     best, threshold = _best(np.stack(curves))
     case_folds = np.array(list(dict(zip(drawn.rows, folds.tolist(), strict=True)).values()))
     estimate = _estimate(np.stack(curves), has_structure, case_folds, groups[drawn.cases]) if folds.any() else None
-    return FittedProbe(ProbeMaps(model, weights, records[best]), float(THRESHOLDS[threshold]), estimate)
+    return FittedProbe(sources[best], float(THRESHOLDS[threshold]), estimate)
+
+
+def fit_probe_to_attention(
+    model: AttentionMaps, images: ImageCache, rows: np.ndarray, maps: Tensor, without_object: Sequence[int], size: Shape
+) -> FittedProbe | None:
+    """Fit the probe to the masks that the attention `maps` (N, 1, h, w) of single images give, unless all are empty.
+
+    The attention errs differently in each image, whereas a linear probe can learn only what the masks have in common.
+    So the probe's maps are better than the masks that it learned from. Its threshold is the one that fits them best.
+    """
+    masks = (resized(maps, size)[:, 0] > 0.5).numpy()
+    if not (numbers := rows[: len(masks)][masks.any(axis=(1, 2))].tolist()):
+        return None
+    regions = [PackedRegions.at_size(Regions(size, {1: mask}), size) for mask in masks if mask.any()]
+    rough = TrueMasks(numbers, numbers, regions, [1.0] * len(numbers))
+    # These masks cannot validate anything, so they form one group, which is not cross-validated.
+    return fit_probe(model, images, rough, without_object, np.zeros(max(numbers) + 1, int), may_use_attention=False)
 
 
 def _affordable(drawn: TrueMasks, values_of_an_image: int, has_cases: bool) -> TrueMasks:
@@ -196,7 +225,7 @@ def _with_attention(maps: Tensor, attention: Tensor) -> Tensor:
 
 
 def _shapes(maps: Tensor, images: Sequence[Image.Image], full_peaks: Tensor) -> Tensor:
-    """Scale each map (B, K, h, w) to a peak of 1, and move its edge to the nearest change of colour."""
+    """Scale each map (B, K, h, w) to a peak of 1, drop its weak pieces, and move its edge to a change of colour."""
     peaks, pixels = maps.amax(dim=(2, 3)), frames_of(images, (4 * maps.shape[2], 4 * maps.shape[3]))
     shapes = torch.zeros(*maps.shape[:2], *along_colours(maps[:1, 0], pixels[:1]).shape[1:])
     for structure, start in product(range(maps.shape[1]), range(0, len(maps), BATCH)):
@@ -205,8 +234,17 @@ def _shapes(maps: Tensor, images: Sequence[Image.Image], full_peaks: Tensor) -> 
         )
         if len(rows):
             scaled = maps[rows, structure] / peaks[rows, structure, None, None]
-            shapes[rows, structure] = along_colours(scaled.sqrt(), pixels[rows])
+            shapes[rows, structure] = along_colours(_without_weak_pieces(scaled), pixels[rows])
     return shapes
+
+
+def _without_weak_pieces(maps: Tensor) -> Tensor:
+    """Return maps (B, h, w), whose peaks are 1, with zeros in the pieces that stay far below that peak."""
+    kept = maps.clone()
+    for values in kept.numpy():
+        pieces = ndimage.label(values > _EDGE_OF_A_PIECE)[0]
+        values[(pieces > 0) & ~np.isin(pieces, pieces[values > _LEAST_PEAK_OF_A_PIECE])] = 0
+    return kept
 
 
 def _strengths(maps: Tensor, full_peaks: Tensor) -> Tensor:

@@ -66,15 +66,15 @@ def maps_until(
 
 
 def choose_threshold(
-    settings: SegmentSettings, curve: np.ndarray | None, maps: Tensor, drawn_threshold: float | None = None
-) -> tuple[float, Literal["masks", "drawings", "setting", "halfway", "otsu"]]:
+    settings: SegmentSettings, curve: np.ndarray | None, maps: Tensor, probe_threshold: float | None, has_drawings: bool
+) -> tuple[float, Literal["masks", "drawings", "attention", "setting", "halfway", "otsu"]]:
     """Return the threshold that turns maps into proxy masks, and the name of the rule that chose it."""
     if settings.threshold:
         return settings.threshold, "setting"
     if curve is not None:
         return float(THRESHOLDS[curve.argmax()]), "masks"
-    if drawn_threshold:
-        return drawn_threshold, "drawings"
+    if probe_threshold:
+        return probe_threshold, "drawings" if has_drawings else "attention"
     # A map that was spread is flat inside and outside the object, so 0.5 finds the edge. The levels of a raw map are
     # arbitrary, so it needs Otsu's threshold.
     if settings.spread or not len(maps):

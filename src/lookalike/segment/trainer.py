@@ -95,10 +95,10 @@ class SegmenterTrainer:
             return [numbers for row in rows.tolist() if len(numbers := self.slices_of(row, most_slices))]
         return [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
 
-    def proxies(self, source: MapSource | None, deadline: float, drawn_threshold: float | None = None) -> Proxies:
+    def proxies(self, source: MapSource | None, deadline: float, probe_threshold: float | None = None) -> Proxies:
         """Compute the training images' maps and choose their threshold, in a part of the time until the deadline.
 
-        Without a source, only the background class gets proxy masks. `drawn_threshold` is used unless the settings or
+        Without a source, only the background class gets proxy masks. `probe_threshold` is used unless the settings or
         the validation masks give a threshold.
         """
         settings, curve = self.settings, None
@@ -116,7 +116,7 @@ class SegmenterTrainer:
         if source and batches:
             maps_deadline = time.monotonic() + SHARE_OF_THE_TIME_FOR_MAPS * (deadline - time.monotonic())
             maps = maps_until(maps_deadline, source, batches, self.images, self.labels)
-        threshold, chosen_by = choose_threshold(settings, curve, maps, drawn_threshold)
+        threshold, chosen_by = choose_threshold(settings, curve, maps, probe_threshold, bool(self.drawn))
         if not self.drawn and not (maps > threshold).any():
             raise LookalikeError(
                 f"No attention map exceeds the threshold {threshold:.2f}, so all proxy masks are empty and the "
@@ -214,7 +214,7 @@ class SegmenterTrainer:
             unet = UNet(self.encoder, settings.width, self.size, self.encoder_weights, len(self.structures) or 1).to(
                 device
             )
-        if self.drawn:
+        if is_improved := bool(self.drawn) or settings.recipe != "paper":
             picks = np.random.default_rng(0).choice(len(numbers), (_MASKS_FOR_THE_SHARES, 1), p=chances)
             unet.start_from(torch.cat([targets_of(pick).mean(dim=(2, 3)) for pick in picks]).mean(dim=0))
         description = Description(
@@ -235,7 +235,7 @@ class SegmenterTrainer:
             with self.runtime.autocast():
                 logits = model(pixels)
             loss = binary_cross_entropy_with_logits(logits, targets)  # Equation 5 of the ADSL paper.
-            if self.drawn or self.images.has_cases:
+            if is_improved or self.images.has_cases:
                 loss = loss + _dice_loss(logits, targets) + _WEIGHT_OF_PRESENCE * _presence_loss(logits, targets)
             return loss
 
