@@ -130,7 +130,7 @@ def test_a_checkpoint_resumes_on_its_own_images_where_more_are_read_now(expected
 def test_a_finished_run_resumes_and_its_config_keeps_its_gate(expected, command):
     assert "already trained" in command("train", "-o", "auto", "--resume").err
     stored = tomllib.loads(Path("auto/config.toml").read_text())["head"]
-    added_since = {"settles_after": 0, "sharpness": 0, "batch_norm": False}
+    added_since = {"settles_after": 0, "sharpness": 0, "detectors": None, "batch_norm": False}
     assert make_request(overrides_of({}, "auto/config.toml")).head == added_since | stored
 
 

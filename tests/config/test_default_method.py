@@ -8,7 +8,8 @@ import pytest
 import torch
 from helpers import network_for, planned, summary
 from PIL import Image
-from scipy.special import softmax
+from scipy.special import expit, softmax
+from scipy.stats import zscore
 
 import lookalike
 from lookalike.config import budget, effort, learners, plan
@@ -16,12 +17,16 @@ from lookalike.config.effort import Speeds
 from lookalike.config.plan import resolve_model
 from lookalike.config.request import make_request
 from lookalike.data.labels import Findings
+from lookalike.data.sampling import evenly_over_classes
 from lookalike.errors import LookalikeError
 from lookalike.networks.backbones.sources import Source, described, locate
+from lookalike.networks.building import build_network, carry_weights
+from lookalike.networks.detectors import Detectors
 from lookalike.networks.devices import Runtime
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.saving import load_network
 from lookalike.networks.stages import Emphasis
+from lookalike.settings import updated
 from lookalike.storage.run_folder import RunFolder
 
 
@@ -209,16 +214,19 @@ def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds,
     assert config.budget.rounds == rounds
 
 
-def test_a_settled_gate_pools_by_the_softmax_of_its_standardised_attention(tiny_dinov2):
+def test_a_settled_gate_pools_by_the_softmax_of_its_attention_times_its_detectors(tiny_dinov2):
     network = network_for({"views": {"image_size": 56}, "backbone": {"name": str(tiny_dinov2)}})
     head, pixels = network.trainable.head, torch.randint(256, (2, 56, 56, 3), generator=torch.manual_seed(0))
     head.gate[-2].weight.data *= 30
-    features = network.trainable.features(network.frozen(pixels))
+    head.detectors.weights.normal_(0, 0.2)
+    features = network.trainable.features(frozen := network.frozen(pixels))
     attention, positions = (part.detach().numpy() for part in (head(features).attention.flatten(1), features.positions))
-    spread = np.sqrt(attention.var(axis=1, keepdims=True) + 1e-4)
-    shares = softmax(1.5 * (attention - attention.mean(axis=1, keepdims=True)) / spread, axis=1)
+    logits = zscore(frozen[:, -16:].numpy(), axis=2) @ head.detectors.weights.numpy()
+    values = attention * expit(logits.max(axis=2)) ** 0.5
+    spread = np.sqrt(values.var(axis=1, keepdims=True) + 1e-4)
+    shares = softmax(1.5 * (values - values.mean(axis=1, keepdims=True)) / spread, axis=1)
     np.testing.assert_allclose(
-        head(features).feature.detach(), 0.5 * np.einsum("bn,bnc->bc", shares, positions), atol=1e-5
+        head(features).feature.detach(), 0.5 * np.einsum("bn,bnc->bc", shares, positions), atol=1e-3
     )
     torch.testing.assert_close(head.spread(features).sum(dim=1), head(features).raw, atol=1e-5, rtol=0)
     # Until the gate has settled, a training step pools by the attention itself.
@@ -230,6 +238,33 @@ def test_a_gate_is_sharpened_only_for_classes_of_single_images_with_a_validation
     data = summary(), summary(val=0), replace(summary(), largest_case=8), replace(summary(), label_kind=Findings())
     heads = [planned({"backbone": {"name": str(tiny_dinov2)}}, kind).config.head for kind in data]
     assert [head["sharpness"] for head in heads] == [1.5, 0, 0, 0]
+    assert [head["detectors"] for head in heads] == [len(data[0].classes), 0, 0, 0]
+
+
+def test_detectors_find_each_class_within_an_organ_that_the_attention_covers_evenly():
+    torch.manual_seed(0)
+    features, labels, places = torch.randn(180, 60, 16), torch.arange(180) % 3, torch.randint(18, (180,))
+    for offset in range(3):
+        features[range(180), places + offset, labels] += 4
+    attention, detectors = (torch.arange(60) < 20) + 0.1 * torch.rand(180, 60), Detectors(16, 4)
+    detectors.fit(features.clone(), attention, labels)
+    assert torch.isin(detectors(features).argmax(dim=1) - places, torch.arange(3)).float().mean() > 0.9
+
+
+def test_a_trained_gate_has_detectors_and_passes_the_rest_on_to_other_classes(finished_run):
+    old = load_network(finished_run / "model")
+    assert old.trainable.head.detectors.weights.any(dim=0).tolist() == [True] * 4
+    description = old.description
+    new = build_network(updated(description, head=description.head | {"detectors": 5}), None)
+    carry_weights(old, new)
+    torch.testing.assert_close(new.trainable.head.gate.state_dict(), old.trainable.head.gate.state_dict())
+    assert not new.trainable.head.detectors.weights.any()
+
+
+def test_the_sample_for_the_detectors_favours_rare_classes():
+    labels = np.repeat([0, 1, 2], [100, 3, 40])
+    rows = evenly_over_classes(23, np.arange(1, 143), labels)
+    assert np.bincount(labels[np.unique(rows)]).tolist() == [10, 3, 10]
 
 
 def test_the_gate_settles_while_the_blocks_go_on_learning(table, quick, pictures, tmp_path):

@@ -12,10 +12,14 @@ from scipy.ndimage import binary_erosion
 from sklearn.linear_model import LogisticRegression
 
 import lookalike
+from lookalike.config.segmenter import SegmentSettings
 from lookalike.data.split_file import read_split
 from lookalike.io import mask_folders
+from lookalike.metrics.overlap import THRESHOLDS
 from lookalike.segment import probe
 from lookalike.segment.job import prepare
+from lookalike.segment.maps import AttentionMaps
+from lookalike.segment.proxies import dice_curve
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.segment.unet import UNet
 from lookalike.settings import updated
@@ -207,3 +211,20 @@ def test_the_probe_is_a_logistic_regression(monkeypatch):
     reference.fit(features.flatten(0, 2).double(), targets.flatten())
     expected = [*reference.coef_[0], *reference.intercept_]
     assert probe._fit(features, targets)[:, 0].tolist() == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_probe_makes_better_masks_than_the_rough_ones_that_it_learns_from(own_run, masks, tmp_path):
+    setup = prepare(RunFolder(own_run), SegmentSettings(encoder="none"), masks, Cache(tmp_path), "cpu")
+    trainer, true = setup.trainer, setup.trainer.true_masks
+    shifts = np.random.default_rng(0).integers(-6, 7, (len(true), 2))
+    rough = np.stack([np.roll(mask, shift, (1, 2)) for mask, shift in zip(true.stacked(), shifts, strict=True)])
+    attention, rows = AttentionMaps(setup.network, trainer.settings, trainer.runtime), np.array(true.numbers)
+    fitted = probe.fit_probe_to_attention(attention, trainer.images, rows, torch.tensor(rough), [], trainer.size)
+    at = np.searchsorted(THRESHOLDS, fitted.threshold)
+    before = true.dice_curves(rough.astype(float))[0].mean(axis=(0, 1))[at]
+    assert dice_curve(fitted.source, true, trainer.images, trainer.labels)[at] > before + 0.05
+
+
+def test_a_map_keeps_every_strong_piece_and_loses_the_weak_ones():
+    maps = torch.tensor([[[1, 0.5, 0.1, 0.8, 0.1, 0.6, 0.5]]])
+    assert probe._without_weak_pieces(maps)[0, 0].tolist() == pytest.approx([1, 0.5, 0.1, 0.8, 0.1, 0, 0])

@@ -10,8 +10,9 @@ from torch import nn
 
 from lookalike.data.views import ViewSettings
 from lookalike.metrics.overlap import dice
+from lookalike.networks.detectors import fit_detectors
 from lookalike.papers.mask_baselines import Arl, AttentionResidual, Edam, GradCam
-from lookalike.segment.maps import along_colours, along_features, fit_evidence
+from lookalike.segment.maps import along_colours, along_features
 from lookalike.segment.proxies import proxy_masks
 from lookalike.segment.unet import augmented, resized, stretched
 
@@ -51,7 +52,7 @@ def test_evidence_picks_the_positions_that_the_background_class_lacks(has_decoy)
     features[range(60), places, :4] += 3
     attention[range(60), places] += 1
     features[:80, 20:, 8:] += 3 * has_decoy
-    evidence = fit_evidence(features.clone(), attention, torch.arange(120) < 60)
+    evidence = fit_detectors(features.clone(), attention, torch.arange(120)[:, None] < 60)[0][:, 0]
     assert ((features[:60] @ evidence[:-1]).argmax(dim=1) == places).float().mean() > 0.9
     assert (features @ evidence[:-1] + evidence[-1]).mean() == pytest.approx(0, abs=1e-4)
 

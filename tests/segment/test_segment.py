@@ -76,6 +76,7 @@ def test_learning_reads_only_validation_masks_and_counts_them(own_run, masks, op
 def test_it_learns_with_no_masks_and_repeats_itself(own_run, opened_masks, command):
     record = command("segment", "train", own_run, *SHORT, "--json").json()
     assert (record["masks_seen"], record["proxies"], opened_masks) == (0, len(names_in(own_run, "train")), set())
+    assert (record["chosen_by"], record["cross_validation"]) == ("attention", None)
     assert "have not been scored" in (own_run / "report.html").read_text()
     weights = (own_run / "segmenter/weights.safetensors").read_bytes()
     command("segment", "train", own_run, *SHORT).refused("--overwrite")

@@ -31,6 +31,8 @@ LEARNER_ROUNDS, _STEPS_WORTH_A_ROUND = 3, 10
 _FROZEN_SHARE, _FIRST_IMAGE_SCALE, _WARM_UP = 0.25, 0.7, 0.08
 # The learning rate of the last stage as a share of the head's rate, and of the first trained stage as a share of that.
 _CONVOLUTION_RATE_SHARE, _TRANSFORMER_RATE_SHARE, _FIRST_STAGE_RATE_SHARE = 0.4, 0.2, 0.36
+# A deep network learns faster from classifying than from comparing the few images of a small batch.
+_CLASSIFICATION_FACTOR = 4
 
 
 def adds_learners_by_default(request: Config) -> bool:
@@ -134,8 +136,12 @@ def learner_config(config: Config, number: int, architecture: Architecture, stag
     )
     # Upright images, such as radiographs, are framed alike, so the size of a structure is evidence. Crops keep more.
     crop_area = config.views.min_crop_area ** (1 if config.views.vertical_flip else 0.5)
+    objective = config.objective
+    if objective["name"] == "proxy":
+        objective = objective | {"weight": _CLASSIFICATION_FACTOR * objective["weight"]}
     return updated(
         config,
+        objective=objective,
         seed=(config.seed + 1 + number) % 2**32,
         fall_back=False,
         learners=(),

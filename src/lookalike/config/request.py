@@ -60,6 +60,7 @@ def inherited_settings(overrides: Table) -> Table:
         backbone = {"class_token": model.backbone.class_token}
         # Whether to sharpen a gate depends on the data, so that is decided again.
         head = {key: value for key, value in (model.head or {}).items() if not (key == "sharpness" and value)}
+        head.pop("detectors", None)
         settings = merge(settings, {"head": head, "embedding": embedding, "backbone": backbone})
     return merge(settings)
 

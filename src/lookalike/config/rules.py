@@ -24,7 +24,7 @@ from lookalike.settings import Table, updated
 # Live augmentation rotates by up to 10 degrees if the images have a fixed orientation, and otherwise by any angle.
 _TURN_OF_UPRIGHT_IMAGES, _ANY_TURN, _COLOUR_JITTER = 10, 180, 0.1
 _DIMS, _DIMS_PER_CLASS = (128, 256, 512), 4
-_GATE_SHARPNESS = 1.5
+_GATE_SHARPNESS, _MOST_DETECTORS = 1.5, 20
 
 
 @dataclass(frozen=True)
@@ -91,16 +91,21 @@ def choose_augmentation(request: Config, views: ViewSettings, data: DataSummary,
 
 
 def choose_head(request: Config, data: DataSummary) -> Table:
-    """Return the head's settings with the sharpness of a gate filled in.
+    """Return the head's settings with the sharpness and the detectors of a gate filled in.
 
     A sharpened gate looks at one spot, and would miss a second finding or the extent of a disease. It is therefore used
     only for plain classes of single images, and only if the labels are enough for a validation split.
     """
     head = request.head
-    if head["name"] != "gate" or head.get("sharpness") is not None:
+    if head["name"] != "gate":
         return head
-    is_sharpened = head["settles_after"] and data.val and not data.largest_case and not data.label_kind.is_graded
-    return head | {"sharpness": _GATE_SHARPNESS if is_sharpened else 0.0}
+    has_classes = not (data.largest_case or data.label_kind.is_graded)
+    if head.get("sharpness") is None:
+        head = head | {"sharpness": _GATE_SHARPNESS if head["settles_after"] and data.val and has_classes else 0.0}
+    if head.get("detectors") is None:
+        has_detectors = head["sharpness"] and has_classes and len(data.classes) <= _MOST_DETECTORS
+        head = head | {"detectors": len(data.classes) if has_detectors else 0}
+    return head
 
 
 def choose_embedding(request: Config, objective_options: Any, class_count: int) -> tuple[EmbeddingSettings, list[int]]:

@@ -72,6 +72,14 @@ def at_most(count: int, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.union1d(shuffled[:count], shuffled[np.unique(labels[shuffled], return_index=True)[1]])
 
 
+def evenly_over_classes(count: int, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return `count` of the rows at random, with the classes taking turns for as long as they have rows left."""
+    shuffled = np.random.default_rng(0).permutation(rows)
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    turns = np.arange(len(rows)) - np.searchsorted(labels[by_class], labels[by_class])
+    return np.sort(by_class[np.argsort(turns, kind="stable")[:count]])
+
+
 def with_classmates(count: int, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return about `count` of the rows at random.
 

@@ -143,16 +143,21 @@ def carry_weights(old: Network, new: Network) -> None:
             )
         _copy_weights(earlier.get_submodule("neck"), branch.get_submodule("neck"))
     if type(before.head) is type(after.head) and old.description.method != "untrained":
-        _copy_weights(before.head, after.head)
+        # A gate's detectors belong to the classes, so they may differ. The training fits them again.
+        _copy_weights(before.head, after.head, may_differ=("detectors.",))
     if before.image_gate and after.image_gate:
         _copy_weights(before.image_gate, after.image_gate)
     if before.class_projection and after.class_projection:
         _copy_weights(before.class_projection, after.class_projection)
 
 
-def _copy_weights(old: nn.Module, new: nn.Module) -> bool:
-    """Copy the weights of `old` into `new` if all their names and shapes agree, and return whether they did."""
-    old_shapes, shapes = ({key: tensor.shape for key, tensor in module.state_dict().items()} for module in (old, new))
-    if old_shapes == shapes:
-        new.load_state_dict(old.state_dict())
-    return old_shapes == shapes
+def _copy_weights(old: nn.Module, new: nn.Module, may_differ: tuple[str, ...] = ()) -> bool:
+    """Copy the weights of `old` into `new` if all their names and shapes agree, and return whether they did.
+
+    Weights whose names begin with one of `may_differ` need not agree, and are then left out.
+    """
+    old_shapes, shapes = ({(key, tensor.shape) for key, tensor in module.state_dict().items()} for module in (old, new))
+    if agree := all(key.startswith(may_differ) for key, _ in old_shapes ^ shapes):
+        shared = {key: tensor for key, tensor in old.state_dict().items() if (key, tensor.shape) in shapes}
+        new.load_state_dict(shared, strict=False)
+    return agree

@@ -3,6 +3,7 @@
 In shapes, B counts images, N positions, C channels, K subspaces and D the dimensions of the embedding.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +13,13 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from lookalike.errors import LookalikeError
+from lookalike.networks.detectors import Detectors
 from lookalike.registry import Registry
 from lookalike.settings import PartSettings, Settings
 
 # Differences in an image's attention that are much smaller than the root of this are rounding errors.
 _LEAST_VARIANCE = 1e-4
+_SMALL_START = 0.05
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Head(nn.Module):
     """True if the subspaces share weights, so that each must have ⌊D / K⌋ dimensions."""
     owns_branches = False
     """True if each subspace has its own copy of the trainable stages. The head gets their channels side by side."""
-    _reads_frozen = False
+    _reads_frozen = _has_settled = False
 
     def __init__(self, channels: int, sizes: list[int], options: Any) -> None:
         super().__init__()
@@ -106,7 +109,10 @@ class Head(nn.Module):
     def _begin_step(self, number: int, progress: float) -> None:
         """Tell the head the number of the next training step, and the share of the training that is done."""
 
-    def _position_weights(self, attention: Tensor | None) -> Tensor | None:
+    def _settle(self, batches: Iterable[FeatureMap], labels: Tensor) -> None:
+        """Show the head a sample of the training images and their class numbers, once `_has_settled` is true."""
+
+    def _position_weights(self, features: FeatureMap, attention: Tensor | None) -> Tensor | None:
         """Return the weights (B, 1 or K, h, w) with which the head pools the positions under its `attention`."""
         return attention
 
@@ -129,7 +135,10 @@ class AverageHead(Head):
         bias: bool = True
         dropout: float = Field(0.0, ge=0, lt=1)
         batch_norm: bool = False
-        """Whether to standardise the pooled features before the linear layer."""
+        """Whether to standardise the pooled features before the linear layer, which then starts with small weights.
+
+        Such a layer finds the classes within a few steps, before its random start can distort a pretrained backbone.
+        """
 
     def __init__(self, channels: int, sizes: list[int], options: Options) -> None:
         super().__init__(channels, sizes, options)
@@ -137,6 +146,8 @@ class AverageHead(Head):
         self.projection = nn.Linear(channels, sum(sizes), bias=options.bias)
         for rows in self.projection.weight.data.split(sizes):
             nn.init.xavier_normal_(rows)
+        for parameter in self.projection.parameters() if options.batch_norm else ():
+            parameter.data *= _SMALL_START
 
     def forward(self, features: FeatureMap) -> Pooled:
         return self._project(features.positions.mean(dim=1))
@@ -189,6 +200,11 @@ class GateHead(AverageHead):
         The attention itself differs little between a small finding and the rest of the image, so under it most of the
         embedding would come from elsewhere.
         """
+        detectors: NonNegativeInt | None = None
+        """The number of classes for which a sharpened gate fits a detector as it settles, or 0 for none.
+
+        The attention may cover a whole organ. It is multiplied by the root of the detectors' probability first.
+        """
 
     def __init__(self, channels: int, sizes: list[int], options: Options) -> None:
         super().__init__(channels, sizes, options)
@@ -201,17 +217,17 @@ class GateHead(AverageHead):
             nn.Conv2d(second, 1, 3, padding=1),
             nn.Sigmoid(),
         )
-        self._has_settled = False
+        self.detectors: Detectors | None = None
 
     def forward(self, features: FeatureMap) -> Pooled:
         attention = self._attention(features)
-        weights = self._position_weights(attention).to(attention.dtype)
+        weights = self._position_weights(features, attention).to(attention.dtype)
         # The sum is divided by the number of positions, not by the sum of the attention (ADSL §III-D).
         feature = (weights.flatten(2) @ features.positions)[:, 0] / features.positions.shape[1]
         return self._project(feature, attention)
 
     def spread(self, features: FeatureMap) -> Tensor:
-        weights = self._position_weights(self._attention(features))
+        weights = self._position_weights(features, self._attention(features))
         return self._spread(weights.flatten(1)[:, :, None] * features.positions)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -222,15 +238,26 @@ class GateHead(AverageHead):
         if self.options.settles_after:
             self._reads_frozen = True
             self.gate[0] = nn.Conv2d(channels, self.options.widths[0], self.options.first_kernel, padding="same")
+            self.detectors = Detectors(channels, self.options.detectors) if self.options.detectors else None
 
     def _begin_step(self, number: int, progress: float) -> None:
         # In a short training, the later layers still need half of the steps to adapt to the sharper weights.
         self._has_settled = number >= self.options.settles_after or progress >= 0.5
 
-    def _position_weights(self, attention: Any) -> Tensor:
+    @torch.no_grad()
+    def _settle(self, batches: Iterable[FeatureMap], labels: Tensor) -> None:
+        if self.detectors:
+            pairs = ((_normalised_frozen(batch).float(), self._attention(batch).flatten(1)) for batch in batches)
+            features, attention = map(torch.cat, zip(*pairs, strict=True))
+            self.detectors.fit(features, attention, labels.to(features.device))
+
+    def _position_weights(self, features: FeatureMap, attention: Any) -> Tensor:
         if not (self.options.sharpness and self._reads_frozen) or (self.training and not self._has_settled):
             return attention
         values = attention.detach().float().flatten(1)
+        if self.detectors:
+            # Under the probability itself, a lesion that the attention outlines well would shrink to one spot.
+            values = values * self.detectors(_normalised_frozen(features)).float().sqrt()
         values = values - values.mean(dim=1, keepdim=True)
         standardised = values * (values.square().mean(dim=1, keepdim=True) + _LEAST_VARIANCE).rsqrt()
         # The weights have the mean of an undecided gate, so that the embedding keeps its scale.
@@ -239,9 +266,14 @@ class GateHead(AverageHead):
         return weights + 0 * attention if self.training else weights
 
     def _attention(self, features: FeatureMap) -> Tensor:
-        if (frozen := features._frozen) is not None:
-            features = replace(features, positions=layer_norm(frozen, frozen.shape[2:]))
+        if features._frozen is not None:
+            features = replace(features, positions=_normalised_frozen(features))
         return self.gate(features.grid)
+
+
+def _normalised_frozen(features: FeatureMap) -> Tensor:
+    assert features._frozen is not None
+    return layer_norm(features._frozen, features._frozen.shape[2:])
 
 
 @HEADS.register("query")

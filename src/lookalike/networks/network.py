@@ -162,7 +162,7 @@ class Network(nn.Module):
         trained = self.trainable.pool(last)
         if self.appearance is None:
             return trained
-        weights = self.trainable.head._position_weights(trained.attention)
+        weights = self.trainable.head._position_weights(last, trained.attention)
         raw = torch.cat([trained.raw, self.appearance(middle, weights)], dim=1)
         output = Output.of(raw, self.own_sizes, trained.feature, trained.attention)
         return replace(output, middle_mean=middle.float().mean(dim=1))

@@ -46,7 +46,7 @@ def position_vectors(network: Network, inputs: Tensor, features: FeatureMap, mid
         shares = trainable.emphasis(shares, shares.sum(dim=1))
         unplaced, parts = shares[:, 0], shares[:, 1:]
     if network.appearance is not None:
-        weights = trainable.head._position_weights(trainable.head(features).attention)
+        weights = trainable.head._position_weights(features, trainable.head(features).attention)
         appearance = network.appearance.spread(middle, weights)
         parts, unplaced = (
             torch.cat([parts, appearance], dim=2),

@@ -30,13 +30,14 @@ from lookalike.inference.description import Description
 from lookalike.io.files import absolute
 from lookalike.io.structures import parse_structures
 from lookalike.networks.backbones.sources import Source
+from lookalike.networks.detectors import fit_detectors
 from lookalike.networks.devices import Runtime, choose_runtime
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.network import Network
 from lookalike.networks.saving import load_network
 from lookalike.segment.accepted import RunMasks
 from lookalike.segment.drawings import Drawings, add_gallery_cases, read_drawings
-from lookalike.segment.maps import AttentionMaps, fit_evidence
+from lookalike.segment.maps import AttentionMaps
 from lookalike.segment.prediction import Record
 from lookalike.segment.probe import FittedProbe, ProbeMaps, fit_probe, fit_probe_to_attention
 from lookalike.segment.proxies import MapSource, maps_until
@@ -356,4 +357,4 @@ def _fit_background_evidence(
     batches = (trainer.images.read_several(numbers.tolist()) for batches in kinds for numbers in batches)
     attention, features = map(torch.cat, zip(*map(source.positions, batches), strict=True))
     has_object = torch.arange(len(features), device=features.device) < sum(map(len, kinds[0])) // slices
-    return fit_evidence(features, attention, has_object, slices)
+    return fit_detectors(features, attention, has_object[:, None], slices)[0][:, 0]

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import layer_norm, normalize, pad, softplus
+from torch.nn.functional import layer_norm, normalize, pad
 
 from lookalike.config.segmenter import SegmentSettings
+from lookalike.networks.detectors import top_count
 from lookalike.networks.devices import Runtime
 from lookalike.networks.network import Network
 from lookalike.networks.pixels import average_pooled
@@ -26,8 +27,6 @@ _COLOUR_TEMPERATURE, _COLOUR_ROUNDS = 0.1, 10
 _COLOUR_PIXELS, _NEIGHBOUR_DISTANCES = 48 * 64, (1, 2, 4, 8)
 _OFFSETS = [(y * reach, x * reach) for reach in _NEIGHBOUR_DISTANCES for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
 
-_TOP_SHARE, _DECAY = 0.05, 0.2
-_STEPS, _FIRST_STEPS = 150, 30
 # A grid with fewer positions than this is too coarse to learn outlines on, so its image is also seen in four tiles.
 _ENOUGH_POSITIONS, _WEIGHT_OF_COLOURS = 400, 3
 
@@ -101,7 +100,7 @@ class AttentionMaps:
             # Spreading leaks from a small object into the whole organ. Multiplying by the scores again removes that
             # leak.
             maps = stretched(along_features(maps * scores.clamp(min=0), features) * scores.clamp(min=0))
-            relevance = scores.flatten(1).topk(_top_count(features.shape[1])).values.mean(dim=1)
+            relevance = scores.flatten(1).topk(top_count(features.shape[1])).values.mean(dim=1)
         return along_colours(maps, pixels).cpu(), relevance.cpu()
 
     def positions(self, images: Sequence[Image.Image]) -> tuple[Tensor, Tensor]:
@@ -159,32 +158,3 @@ class AttentionMaps:
 def _stretched_over_images(relevance: Tensor) -> Tensor:
     """Rescale the scores (B,) of a case's images to factors (B, 1, 1) from 0 to 1. Equal scores all become 1."""
     return 1 - stretched(-relevance[None])[0, :, None, None]
-
-
-def _top_count(positions: int) -> int:
-    return max(1, round(positions * _TOP_SHARE))
-
-
-def fit_evidence(features: Tensor, attention: Tensor, has_object: Tensor, images: int = 1) -> Tensor:
-    """Fit a linear score that is high at positions which tell images with an object from background-class images.
-
-    It takes features (B, N, C) and attention (B, N), and returns C weights followed by a bias. An average position
-    scores 0. This is multiple-instance learning: an image is judged by its few highest-scoring positions. Weight decay
-    keeps the score on what most objects share. The features are standardised in place. If each row holds the
-    positions of several `images`, the object need only show in one of them.
-    """
-    mean, deviation = features.mean(dim=(0, 1)), features.std(dim=(0, 1)) + 1e-6
-    features, top = features.sub_(mean).div_(deviation), _top_count(features.shape[1] // images)
-    weights, offset = (features.new_zeros(size, requires_grad=True) for size in (features.shape[2], 1))
-    optimiser = torch.optim.Adam([{"params": [weights], "lr": 3e-3}, {"params": [offset], "lr": 0.05}])
-    for step in range(_STEPS):
-        # In the first steps, the attention picks the positions that represent an image. Otherwise the score may settle
-        # on the object's surroundings.
-        scores = features @ weights
-        logits = scores.gather(1, (attention if step < _FIRST_STEPS else scores).topk(top).indices).mean(dim=1) + offset
-        loss = softplus(-logits[has_object]).mean() + softplus(logits[~has_object]).mean()
-        optimiser.zero_grad()
-        (loss + _DECAY * weights.square().sum()).backward()
-        optimiser.step()
-    plain = weights.detach() / deviation
-    return torch.cat([plain, -(plain @ mean)[None]])

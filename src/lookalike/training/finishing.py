@@ -172,7 +172,7 @@ def fit_whitening(network: Network, config: Config, batches: _FeatureBatches, ru
     def content_and_appearance(inputs: Tensor) -> list[np.ndarray]:
         with runtime.autocast():
             last, middle = network.features(inputs, layers)
-            attention = network.trainable.head._position_weights(network.trainable.head(last).attention)
+            attention = network.trainable.head._position_weights(last, network.trainable.head(last).attention)
         content = last.positions.mean(dim=1) if last.class_token is None else last.class_token
         return [part.float().cpu().numpy() for part in (content, pooled(middle, attention))]
 

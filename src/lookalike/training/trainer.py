@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 from lookalike.config.learners import CONVOLUTION_STRIDE
 from lookalike.config.settings import Config
 from lookalike.data.labels import Labels
+from lookalike.data.sampling import evenly_over_classes
 from lookalike.errors import LookalikeError
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.scoring import summarise
@@ -20,6 +21,7 @@ from lookalike.metrics.summary import Summary
 from lookalike.networks.devices import seeded, seeds_of
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.feature_cache import FeatureCache
+from lookalike.networks.heads import FeatureMap
 from lookalike.networks.network import Network
 from lookalike.networks.stages import Output
 from lookalike.objectives import Objective
@@ -36,6 +38,7 @@ from lookalike.training.stepping import Prefetcher, Stepper, gains_from_prefetch
 _RECORDED = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi")
 # A share that is measured on n images has a standard error of at most this number divided by √n.
 _LARGEST_DEVIATION = 0.5
+_IMAGES_FOR_THE_HEAD, _PIXELS_FOR_THE_HEAD = 600, 15_000_000
 
 
 def history_metrics(summary: Summary, weights: np.ndarray | None = None) -> dict[str, float]:
@@ -156,10 +159,11 @@ class Trainer(Loop):
         self.trainable.set_layout(best.sizes, best.weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"sizes": self.trainable.sizes}
+        return super().state_dict() | {"sizes": self.trainable.sizes, "settled": self.trainable.head._has_settled}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.trainable.set_layout(state["sizes"])
+        self.trainable.head._has_settled = state.get("settled", False)
         super().load_state_dict(state)
         if self._open:
             self.schedule.phase = self._open.phase
@@ -194,7 +198,10 @@ class Trainer(Loop):
 
     def _step(self, number: int, rng: np.random.Generator) -> Tensor:
         assert self._open
-        self.trainable.head._begin_step(number, self._progress(len(self.history), self._open))
+        head, had_settled = self.trainable.head, self.trainable.head._has_settled
+        head._begin_step(number, self._progress(len(self.history), self._open))
+        if head._has_settled and not had_settled:
+            self._settle_head()
         drawn = self._batches.take(number, rng)
         # Never load ahead into the next round, because the schedule may cluster the images again before it.
         if self._open.done + 1 < self._open.steps and gains_from_prefetch(self.features.runtime, self.schedule):
@@ -204,6 +211,22 @@ class Trainer(Loop):
         self._update_weights()
         self.objective.after_step(self.trainable)
         return loss
+
+    def _settle_head(self) -> None:
+        """Show the head a sample of the training images. Only a head that uses the sample computes its features."""
+        labels, views = self.examples.labels, self.features.images.views
+        count = min(_IMAGES_FOR_THE_HEAD, _PIXELS_FOR_THE_HEAD // (views.height * views.width))
+        rows = evenly_over_classes(count, self.examples.train, labels)
+
+        @torch.no_grad()
+        def features_of(inputs: Tensor) -> FeatureMap:
+            return self.trainable.features(inputs.float())
+
+        self._batches.wait()
+        self.trainable.eval()
+        self.trainable.head._settle(map(features_of, self.features.batches(rows)), torch.from_numpy(labels[rows]))
+        self.trainable.train()
+        self.process_group.broadcast_tensors(list(self.trainable.head.buffers()))
 
     def _end_round(self, index: int) -> dict[str, Any]:
         trainable, sizes = self.trainable, list(self.trainable.sizes)
