@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,17 @@ def private_cache(tmp_path_factory):
         torch.set_num_threads(1)
         # Otherwise each full collection walks through all that PyTorch and transformers have defined.
         gc.freeze()
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def preloaded_forks():
+    """All tests share one fork server, which the first of them to need it starts. With the shorter list of modules that
+    `compare` gives it, each forked process would import for longer than it trains."""
+    training = ["lookalike.api.training", "lookalike.cli", "sklearn.cluster", "sklearn.linear_model"]
+    forkserver.set_forkserver_preload([*training, "httpx", "pytest"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forkserver, "set_forkserver_preload", lambda names: None)
         yield
 
 

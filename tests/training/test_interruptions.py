@@ -22,9 +22,7 @@ pytestmark = pytest.mark.usefixtures("stalling_validation")
 
 
 def in_own_process(function, *arguments):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lookalike.api.training"])
-    process = context.Process(target=function, args=arguments)
+    process = multiprocessing.get_context("forkserver").Process(target=function, args=arguments)
     process.start()
     process.join()
     return process.exitcode
