@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import stalled
+from helpers import ROOT, stalled
 from threadpoolctl import threadpool_limits
 from volumes import write_studies
 
@@ -36,6 +36,7 @@ def private_cache(tmp_path_factory):
         torch.set_num_threads(1)
         # Otherwise each full collection walks through all that PyTorch and transformers have defined.
         gc.freeze()
+        patch.setenv("PYTHONPATH", str(ROOT / "tests/startup"), prepend=os.pathsep)
         yield
 
 
