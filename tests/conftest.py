@@ -37,6 +37,8 @@ def private_cache(tmp_path_factory):
         # Otherwise each full collection walks through all that PyTorch and transformers have defined.
         gc.freeze()
         patch.setenv("PYTHONPATH", str(ROOT / "tests/startup"), prepend=os.pathsep)
+        # Waiting for the disk guards only against a power cut. What a killed process wrote is kept without it.
+        patch.setattr(os, "fsync", lambda file: None)
         yield
 
 

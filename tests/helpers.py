@@ -31,9 +31,11 @@ def block(page, language):
 
 
 def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
+    files = [root / name for name in names]
+    for folder in {file.parent for file in files}:
+        folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        file.touch()
 
 
 def read(source, **options):
