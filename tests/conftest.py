@@ -165,7 +165,8 @@ def stalling_validation(monkeypatch):
 @pytest.fixture
 def undrawn_plots(monkeypatch):
     """Drawing a report's plots takes longer than all else in a tiny run."""
-    monkeypatch.setattr("lookalike.report.page.publish", lambda plot, stem: "")
+    for page in ("page", "masks", "comparison"):
+        monkeypatch.setattr(f"lookalike.report.{page}.publish", lambda plot, stem: "")
 
 
 @pytest.fixture

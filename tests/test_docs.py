@@ -44,6 +44,7 @@ def spans_in(page):
     return re.findall(r"`([^`\n]+)`", re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL))
 
 
+@pytest.mark.usefixtures("undrawn_plots")
 def test_a_head_of_ones_own(table, pictures, quick_flags, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -245,7 +246,7 @@ def test_each_method_trains_as_its_page_shows(page, table, quick_flags, tmp_path
             assert outcome.code == 0, (arguments, outcome.err)
 
 
-@pytest.mark.usefixtures("no_plots")
+@pytest.mark.usefixtures("no_plots", "undrawn_plots")
 def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, monkeypatch, command):
     monkeypatch.chdir(shutil.copytree(table.parent, tmp_path / "work"))
     shutil.copytree(segmented_run, "runs/a")
@@ -289,7 +290,7 @@ def follow(commands, quick, command):
     return printed
 
 
-@pytest.mark.usefixtures("no_plots")
+@pytest.mark.usefixtures("no_plots", "undrawn_plots")
 @pytest.mark.parametrize("page", ["first-run.md", "folder.md", "table.md", "dicom.md", "dicom-table.md"])
 def test_a_worked_page_prints_what_it_shows(page, quick, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)

@@ -203,9 +203,16 @@ def test_the_results_of_an_earlier_release_lose_their_names_when_they_are_rewrit
 
 
 def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, quick_flags, tmp_path, command):
+    def succeeds_without_a_name(*arguments):
+        outcome = command(*arguments)
+        assert outcome.code == 0, outcome.err
+        assert not has_name(outcome.out), arguments
+
     run, training = tmp_path / "run", [*planted.data, *planted.kept, *quick_flags]
+    with pytest.MonkeyPatch.context() as patch:  # `evaluate` would replace these plots before they are searched.
+        patch.setattr("lookalike.report.page.report_plots", lambda *_: {})
+        succeeds_without_a_name("run", *training, "-o", run, "--hide-names", "--json")
     for arguments in (
-        ["run", *training, "-o", run, "--hide-names", "--json"],
         ["train", *training, "-o", run, "--resume"],
         ["evaluate", run, "--by", "age,sex", "--json"],
         ["evaluate", run, *planted.data, "--by", "age", "-o", run / "other", "--json"],
@@ -218,9 +225,7 @@ def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, q
         ["cluster", run, planted.table, "-k", 2],
         ["explain", run, planted.image, planted.image, "-o", run / "why.pdf", "--json"],
     ):
-        outcome = command(*arguments)
-        assert outcome.code == 0, outcome.err
-        assert not has_name(outcome.out), arguments
+        succeeds_without_a_name(*arguments)
     assert command("audit", run).code == 0
     naming = naming_files(run)
     matched = [{name for name in naming if fnmatch(name, pattern)} for pattern in WORKING_RECORDS]

@@ -156,6 +156,7 @@ def test_every_stored_run_predicts(expected):
         np.testing.assert_allclose(answer.probabilities.sum(axis=1), 1)
 
 
+@pytest.mark.usefixtures("undrawn_plots")
 def test_a_comparison_that_took_its_settings_from_a_run_goes_on(expected, command):
     stored = json.loads((marker := Path("comparison/lookalike-comparison.json")).read_text())
     version = {"format_version": expected["formats"]["config"]}

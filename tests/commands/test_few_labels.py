@@ -37,7 +37,7 @@ def with_labels(cases, count):
     return [row | {"label": row["label"] if row["path"] in chosen else ""} for row in cases]
 
 
-def test_a_folder_without_labels_gives_a_whole_run(command, pictures, quick_flags, tmp_path):
+def test_a_folder_without_labels_gives_a_whole_run(command, pictures, quick_flags, tmp_path, request):
     run, folder = tmp_path / "run", pictures[0].parent
     outcome = command("run", folder, "-o", run, *quick_flags)
     assert outcome.code == 0, outcome.err
@@ -56,6 +56,7 @@ def test_a_folder_without_labels_gives_a_whole_run(command, pictures, quick_flag
     assert {"map.png", "clusters.png", "neighbours.png"} <= {path.name for path in (run / "figures").iterdir()}
     command("predict", run, pictures[0]).refused("no classes")
     command("segment", "train", run).refused("trained on labels")
+    request.getfixturevalue("undrawn_plots")
     assert command("run", "-o", run, "--resume").code == 0
     assert command("remove", run, "--case", pictures[0]).code == 0
     assert command("evaluate", run, "--no-report", "--json").json()["queries"] == len(pictures) - 1

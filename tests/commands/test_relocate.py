@@ -10,7 +10,7 @@ import lookalike
 from lookalike.data.split_file import read_split
 from lookalike.training import checkpoint
 
-pytestmark = pytest.mark.usefixtures("no_plots")
+pytestmark = pytest.mark.usefixtures("no_plots", "undrawn_plots")
 
 
 @pytest.mark.parametrize("flags", [[], ["--hide-names"]], ids=["names shown", "names hidden"])

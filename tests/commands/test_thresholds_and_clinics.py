@@ -11,6 +11,7 @@ from PIL import Image
 import lookalike
 from lookalike.data.synthetic import generate
 from lookalike.prediction.predictor import Predictor
+from lookalike.report.drawing import publish
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 from lookalike.storage.spreadsheet import read_csv, write_csv
@@ -32,7 +33,11 @@ def clinic(tmp_path_factory):
     return folder
 
 
-def test_evaluate_stores_a_threshold_that_every_way_of_predicting_applies(own_run, pictures, command, undrawn_plots):
+def test_evaluate_stores_a_threshold_that_every_way_of_predicting_applies(own_run, pictures, command, monkeypatch):
+    def publish_if_new(plot, stem):
+        return publish(plot, stem) if stem.name.startswith("threshold-") else ""
+
+    monkeypatch.setattr("lookalike.report.page.publish", publish_if_new)
     model = lookalike.load(own_run)
     assert model.predict(pictures[0]).positive is None
     point = command("evaluate", own_run, *GOAL, "--json").json()["operating_point"]
@@ -40,6 +45,7 @@ def test_evaluate_stores_a_threshold_that_every_way_of_predicting_applies(own_ru
     called = [row["positive"] == "True" for row in tested if row["label"] in ("plain", "ringed")]
     assert point["sensitivity"] == pytest.approx(np.mean(called))
     assert "Operating point" in (own_run / "report.html").read_text() + (own_run / "model-card.md").read_text()
+    assert len(list(own_run.glob("figures/threshold-*.png"))) == 2
 
     answer, rows = model.predict(pictures), command("predict", own_run, pictures[0].parent, "--json").json()
     assert [row["positive"] for row in rows] == answer.positive.tolist()
@@ -68,6 +74,7 @@ def test_a_new_threshold_renews_the_report_that_the_command_would_not_write(tabl
             assert f"chosen for a sensitivity of {level:.0%}" in (run / name).read_text(encoding="utf-8")
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_an_older_predictor_gets_its_validation_results_from_the_run(own_run, pictures):
     file, identity = own_run / "model/predictor.safetensors", lookalike.load(own_run)._encoder.identity
     stored = Predictor.read(file, identity)

@@ -56,6 +56,7 @@ class Hours(LabelKind):
         return [f"The clock has {self.count} hours."]
 
 
+@pytest.mark.usefixtures("undrawn_plots")
 def test_a_fourth_kind_is_trained_stored_scored_and_reported(tmp_path, monkeypatch, quick_flags, command):
     monkeypatch.setitem(KINDS, Hours.name, Hours)
     # This stands in for the flag that would select the kind.

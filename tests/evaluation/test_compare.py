@@ -11,11 +11,6 @@ from lookalike.report.tables import Cell, TextTable, latex, markdown
 from lookalike.storage.run_folder import RunFolder
 
 
-@pytest.fixture
-def undrawn(monkeypatch):
-    monkeypatch.setattr("lookalike.report.comparison.publish", lambda plot, stem: "")
-
-
 def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_path, command, request):
     out = tmp_path / "out"
     (tmp_path / "rows.toml").write_text('[broken]\nmethod = "single"\nobjective.loss.name = "NoSuchLoss"\n')
@@ -57,7 +52,7 @@ def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_pat
     assert (out / "figures/sweep-subspaces.pdf").exists()
 
     shutil.rmtree(folders[0])
-    request.getfixturevalue("undrawn")
+    request.getfixturevalue("undrawn_plots")
     again = command(*arguments, "--baseline", "untrained")
     assert again.err.count("is already done") == 5
     assert "Differences from untrained" in again.out
@@ -89,7 +84,7 @@ def test_names_stay_text_in_markdown_and_latex():
     assert r"\caption{50\% of \$x}" in latex(table)
 
 
-def test_a_cell_needs_neither_of_two_things_that_windows_lacks(table, quick, tmp_path, monkeypatch, undrawn):
+def test_a_cell_needs_neither_of_two_things_that_windows_lacks(table, quick, tmp_path, monkeypatch, undrawn_plots):
     (tmp_path / "resource.py").write_text("raise ImportError('not on Windows')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("multiprocessing.get_all_start_methods", lambda: ["spawn"])
@@ -113,7 +108,7 @@ def test_a_cell_is_named_after_its_starting_weights_and_the_code(tmp_path, monke
     assert folder("x") != first
 
 
-def test_each_backbone_has_its_own_rows_and_its_own_untrained_one(table, tiny_dinov2, tmp_path, command, undrawn):
+def test_each_backbone_has_its_own_rows_and_its_own_untrained_one(table, tiny_dinov2, tmp_path, command, undrawn_plots):
     timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path / "resnet", safe_serialization=True)
     backbones = [str(tiny_dinov2), str(tmp_path / "resnet")]
     flags = ["--methods", "single", "--seeds", 1, "--steps", 2, "--image-size", 56, "--json"]

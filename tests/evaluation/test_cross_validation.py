@@ -16,10 +16,7 @@ from lookalike.metrics.summary import difference
 from lookalike.report.comparison_tables import _details, _ranking
 from lookalike.storage.spreadsheet import read_csv, write_csv
 
-
-@pytest.fixture(autouse=True)
-def undrawn(monkeypatch):
-    monkeypatch.setattr("lookalike.report.comparison.publish", lambda plot, stem: "")
+pytestmark = pytest.mark.usefixtures("undrawn_plots")
 
 
 def test_each_group_is_tested_once_and_never_chooses_its_own_model(table, quick, tmp_path):

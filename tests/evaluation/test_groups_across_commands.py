@@ -13,10 +13,7 @@ def flat(text):
     return " ".join(text.split())
 
 
-def test_a_comparison_holds_no_path_or_pattern_and_still_goes_on(
-    table, quick, quick_flags, tmp_path, command, monkeypatch
-):
-    monkeypatch.setattr("lookalike.report.comparison.publish", lambda plot, stem: "")
+def test_a_comparison_holds_no_path_or_pattern_and_still_goes_on(table, quick, quick_flags, tmp_path, command):
     out, pattern = tmp_path / "out", r"(?:CANARY)?(\d+)"
     arguments = [
         "compare",

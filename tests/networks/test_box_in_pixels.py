@@ -14,7 +14,9 @@ def model_of_cases(quick, tmp_path_factory):
         scene(number, (56, 42)).save(root / f"{number}.png")
         rows.append({"path": f"{number}.png", "study": f"s{number // 2}", "label": "ab"[number // 2 % 2]})
     pandas.DataFrame(rows).to_csv(root / "cases.csv", index=False)
-    return lookalike.run(root / "cases.csv", root / "run", case="study", **quick | {"steps": 2})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lookalike.report.page.report_plots", lambda *_: {})
+        return lookalike.run(root / "cases.csv", root / "run", case="study", **quick | {"steps": 2})
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg"])

@@ -44,6 +44,7 @@ def model(clinic):
     return lookalike.load(clinic)
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_the_page_applies_the_operating_point(visit, serve, own_run, pictures):
     lookalike.evaluate(own_run, positive="ringed,dotted", sensitivity=0.8, report=False)
     page, answer = visit(serve(own_run)), lookalike.load(own_run).predict(pictures[30])

@@ -18,6 +18,7 @@ def records_in(folder):
     return {path.name for path in folder.glob("*.sqlite")}
 
 
+@pytest.mark.usefixtures("undrawn_plots")
 def test_every_later_use_of_a_run_stays_in_its_cache(default, table, quick, pictures, tmp_path, command):
     run, own, other = tmp_path / "run", tmp_path / "private-cache", tmp_path / "other"
     lookalike.train(table, run, cache_dir=own, **quick).predict(pictures[0])
