@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 from helpers import stalled
 
+from lookalike.api import opening
 from lookalike.cli import main
+from lookalike.networks.opening import graph_in
 from lookalike.report import page
 from lookalike.training import checkpoint, loop, trainer
 from lookalike.training.optimiser import set_learning_rates
@@ -53,6 +55,8 @@ if __name__ == "__main__":
     seen = watch(setattr)
     page.report_plots = lambda *_: {}
     for name, arguments in json.loads(plan.read_text()).items():
+        # Tracing is slow, so only one `run` and one `train` do it.
+        opening.graph_in = graph_in if name in ("run", "cut") else lambda *_: None
         main(arguments)
         torch.save(seen, plan.with_name(f"{name}-{os.environ['RANK']}.pt"))
         seen.clear()

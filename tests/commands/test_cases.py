@@ -14,6 +14,7 @@ from PIL import Image
 from volumes import as_nifti, body, write_series
 
 import lookalike
+from lookalike.api.opening import ensure_graph
 from lookalike.config.recipes import METHODS
 from lookalike.data.cases import CaseKind, open_case
 from lookalike.data.joining import as_case_input
@@ -175,7 +176,8 @@ def test_every_method_trains_on_cases_and_repeats(stacks, quick, method, tmp_pat
     assert all(tensor.equal(second[name]) for name, tensor in weights(first).items())
 
 
-def test_the_server_shows_and_explains_the_image_that_matches(model, spots, tmp_path):
+def test_the_server_shows_and_explains_the_image_that_matches(model, spots, tmp_path, new_graphs):
+    ensure_graph(model.path)  # Otherwise the server would import PyTorch to trace it.
     write_series(tmp_path, body())
     with serving([sys.executable, "-m", "lookalike", "serve", model.path, "--port", "0"]) as address:
         client, query = client_at(address), spots[0].read_bytes()

@@ -12,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 import lookalike
+from lookalike.api.opening import ensure_graph
 from lookalike.cli import main
 from lookalike.config.recipes import ALL_METHODS
 from lookalike.errors import LookalikeError
@@ -219,7 +220,8 @@ class TestEachKind:
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_the_page_filters_ranks_and_explains_by_a_finding(runs, red_alone):
+def test_the_page_filters_ranks_and_explains_by_a_finding(runs, red_alone, new_graphs):
+    ensure_graph(runs / "findings")  # Otherwise the server would import PyTorch to trace it.
     command = [sys.executable, "-m", "lookalike", "serve", runs / "findings", "--port", "0"]
     with serving(command) as address, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
