@@ -241,6 +241,12 @@ def test_a_gate_is_sharpened_only_for_classes_of_single_images_with_a_validation
     assert [head["detectors"] for head in heads] == [len(data[0].classes), 0, 0, 0]
 
 
+@pytest.mark.parametrize(("stored", "detectors"), [({"detectors": 9}, True), ({"detectors": 0}, False), ({}, False)])
+def test_a_stored_gate_has_a_detector_for_each_class_or_none(stored, detectors, tiny_dinov2):
+    asked = {"backbone": {"name": str(tiny_dinov2)}, "head": {"sharpness": 1.5} | stored}
+    assert planned(asked, summary()).config.head["detectors"] == detectors * len(summary().classes)
+
+
 def test_detectors_find_each_class_within_an_organ_that_the_attention_covers_evenly():
     torch.manual_seed(0)
     features, labels, places = torch.randn(180, 60, 16), torch.arange(180) % 3, torch.randint(18, (180,))

@@ -193,8 +193,8 @@ def test_validation_labels_set_the_peak_that_a_mask_needs(segmented_run, tmp_pat
     after = with_background(order[:20])
     assert (after[order].max(axis=(1, 2)) > segmenter.threshold).tolist() == [False] * 19 + [True] * 41
     assert (after[order[20:]] == before[order[20:]]).all()
-    # If the background class has the highest peaks, only a tenth of the other images may lose their masks.
-    assert (with_background(order[40:])[order[4:]] == before[order[4:]]).all()
+    # If the background class has the highest peaks, only a fifth of the other images may lose their masks.
+    assert (with_background(order[40:])[order[8:]] == before[order[8:]]).all()
 
 
 def test_an_untrained_unet_starts_at_the_structures_shares():

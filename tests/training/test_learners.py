@@ -55,7 +55,7 @@ def options(quick, tiny_convnext):
     return quick | more | {"settings": {"fall_back": False}}
 
 
-def only_the_second_helps(vectors, earlier, truth, groups, steps):
+def only_the_second_helps(vectors, earlier, truth, groups, is_trained):
     metrics, weights = trainer.validate(vectors, truth, groups, [[0.25, 0.75] if len(earlier) == 1 else [*earlier, 0]])
     return metrics | dict.fromkeys(DECIDING, 0.985), weights
 
@@ -228,20 +228,24 @@ def test_validation_drops_a_learner_that_adds_nothing_and_weights_one_that_helps
         return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
 
     def chosen(*parts):
-        return learners.weigh(list(parts), [1.0], dataset.numbered(), np.arange(300), 400)[1]
+        return learners.weigh(list(parts), [1.0], dataset.numbered(), np.arange(300), True)[1]
 
     assert chosen(learner(2.5), learner(0)) == [1, 0]
     assert chosen(learner(2), learner(2))[1] in (0.5, 0.75)
     assert chosen(learner(0), learner(2.5)) == [0.25, 0.75]
 
 
-@pytest.mark.parametrize(("cases", "steps", "is_kept"), [(120, 400, True), (6000, 400, False), (120, 6, False)])
-def test_a_learner_that_adds_nothing_is_kept_only_if_it_trained_well_and_validation_is_small(cases, steps, is_kept):
+@pytest.mark.parametrize(
+    ("cases", "is_trained", "is_kept"), [(120, True, True), (6000, True, False), (120, False, False)]
+)
+def test_a_learner_that_adds_nothing_is_kept_only_if_it_trained_well_and_validation_is_small(
+    cases, is_trained, is_kept
+):
     classes = np.arange(cases) % 3
     truth = Dataset([Case(f"{row}.png", str(label)) for row, label in enumerate(classes)]).numbered()
     vectors = 2 * np.eye(8)[classes] + np.random.default_rng(0).normal(size=(cases, 8))
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
-    assert bool(learners.weigh([vectors, vectors], [1.0], truth, np.arange(cases), steps)[1][1]) == is_kept
+    assert bool(learners.weigh([vectors, vectors], [1.0], truth, np.arange(cases), is_trained)[1][1]) == is_kept
 
 
 def test_a_learner_that_lowers_the_score_is_the_last(table, options, tmp_path, monkeypatch):

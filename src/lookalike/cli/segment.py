@@ -86,6 +86,8 @@ def train(
         print_json(record)
     else:
         print("\n".join(training_sentences(record)))
+        if not (record["masks_seen"] or record["masks_learned_from"]):
+            print("No true mask has checked the result. Look at the report's examples, or run `segment evaluate`.")
         print_alarms(record["warnings"])
 
 

@@ -100,12 +100,15 @@ def choose_head(request: Config, data: DataSummary) -> Table:
     if head["name"] != "gate":
         return head
     has_classes = not (data.largest_case or data.label_kind.is_graded)
-    if head.get("sharpness") is None:
-        head = head | {"sharpness": _GATE_SHARPNESS if head["settles_after"] and data.val and has_classes else 0.0}
-    if head.get("detectors") is None:
-        has_detectors = head["sharpness"] and has_classes and len(data.classes) <= _MOST_DETECTORS
-        head = head | {"detectors": len(data.classes) if has_detectors else 0}
-    return head
+    sharpness, detectors = head.get("sharpness"), head.get("detectors")
+    if sharpness is None:
+        sharpness = _GATE_SHARPNESS if head["settles_after"] and data.val and has_classes else 0.0
+        detectors = len(data.classes) <= _MOST_DETECTORS if detectors is None else detectors
+    # A stored config may be used on other data, so any number of detectors stands for one for each class.
+    return head | {
+        "sharpness": sharpness,
+        "detectors": len(data.classes) * bool(detectors and sharpness and has_classes),
+    }
 
 
 def choose_embedding(request: Config, objective_options: Any, class_count: int) -> tuple[EmbeddingSettings, list[int]]:

@@ -33,12 +33,13 @@ def fit_detectors(features: Tensor, attention: Tensor, present: Tensor, images: 
     optimiser = torch.optim.Adam([{"params": [weights], "lr": 3e-3}, {"params": [offsets], "lr": 0.05}])
     # The images with and without a class weigh the same in all.
     shares = 1 / torch.where(present, present.sum(dim=0), (~present).sum(dim=0))
+    rows = torch.arange(len(features), device=features.device)[:, None, None]
     for step in range(_STEPS):
         # In the first steps, the attention picks the positions that represent an image. Otherwise a score may settle on
         # the empty background, where a transformer keeps what it knows of the whole image.
-        scores = features @ weights
-        picks = (attention[:, :, None].expand_as(scores) if step < _FIRST_STEPS else scores).topk(top, dim=1).indices
-        logits = scores.gather(1, picks).mean(dim=1) + offsets
+        ranking = attention[:, :, None] if step < _FIRST_STEPS else features @ weights.detach()
+        picked = features[rows, ranking.topk(top, dim=1).indices].mean(dim=1)
+        logits = (picked * weights.T).sum(dim=2) + offsets
         loss = binary_cross_entropy_with_logits(logits, present.float(), shares, reduction="sum")
         optimiser.zero_grad()
         (loss + _DECAY * weights.square().sum()).backward()

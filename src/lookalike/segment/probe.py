@@ -83,7 +83,7 @@ def fit_probe(
     """
     drawn = _affordable(drawn, model.fine_features([images.image(drawn.numbers[0])]).numel(), images.has_cases)
     pictures = images.read_several([*drawn.numbers, *without_object[: max(2, len(drawn) // 3)]])
-    with progress_bar("Features of the drawn masks", len(pictures)) as advance:
+    with progress_bar("Features for the probe", len(pictures)) as advance:
         parts = []
         for start in range(0, len(pictures), BATCH):
             parts.append(model.fine_features(pictures[start : start + BATCH]))

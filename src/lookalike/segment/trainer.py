@@ -44,7 +44,7 @@ _MOST_SLICES_WITH_MAPS = 32
 # With this many drawn images, they fill half of each batch. The more there are, the less the proxy masks can add.
 _DRAWN_FOR_HALF_A_BATCH = 30
 _WEIGHT_OF_PRESENCE, _SHARE_AT_THE_PEAK = 0.3, 0.002
-_SHARE_OF_EMPTY_MASKS, _MOST_OBJECTS_LOST = 0.95, 0.1
+_SHARE_OF_EMPTY_MASKS, _MOST_OBJECTS_LOST = 0.97, 0.2
 _FEWEST_PEAKS, _MOST_PEAKS = 10, 200
 _MASKS_FOR_THE_SHARES = 64
 
@@ -216,7 +216,7 @@ class SegmenterTrainer:
             )
         if is_improved := bool(self.drawn) or settings.recipe != "paper":
             picks = np.random.default_rng(0).choice(len(numbers), (_MASKS_FOR_THE_SHARES, 1), p=chances)
-            unet.start_from(torch.cat([targets_of(pick).mean(dim=(2, 3)) for pick in picks]).mean(dim=0))
+            unet.start_from(torch.cat([targets_of(pick).float().mean(dim=(2, 3)) for pick in picks]).mean(dim=0))
         description = Description(
             settings=settings,
             encoder=self.encoder,

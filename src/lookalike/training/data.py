@@ -70,7 +70,7 @@ def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | Non
     if duplicates := duplicate_sets(dataset):
         note(
             f"{sum(map(len, duplicates)):,} images are duplicates, in {counted(len(duplicates), 'set')}. Each set of "
-            "duplicates counts as one group, so it stays within one split."
+            "duplicates counts as one group, and a split that lookalike makes keeps each group together."
         )
     unit = f"cases of {inspection.images_in_cases:,} images" if inspection.images_in_cases else "images"
     if classes := dataset.classes():

@@ -25,7 +25,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.patients import with_known_groups
 from lookalike.data.split_file import read_split, write_split
 from lookalike.data.views import Views
-from lookalike.errors import LookalikeError, counted, some_of
+from lookalike.errors import LookalikeError, some_of
 from lookalike.networks.backbones.family import fits_float16
 from lookalike.networks.backbones.sources import locate
 from lookalike.networks.devices import Runtime, choose_runtime, is_present
@@ -145,7 +145,7 @@ class Job:
         size, backbone = f"{images.views.height}×{images.views.width}", plan.config.backbone.name
         note(f"{request.method} on {backbone} at {size} pixels, on {runtime.device} in {runtime.precision}.")
         if plan.learners:
-            note(f"After this first learner, up to {counted(len(plan.learners), 'further learner')} will be trained.")
+            note(f"The model combines up to {1 + len(plan.learners)} networks, called learners. This is the first.")
         if plan.costs and request.budget.minutes:
             note(
                 f"The command will take at most about {duration(60 * request.budget.minutes)}. Give --minutes for a "

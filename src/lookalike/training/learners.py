@@ -77,7 +77,9 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
         trained.histories.append(history)
         vectors.append(fitting.validated)
         steps = sum(past.steps for past in history)
-        trained.metrics, trained.weights = ranks.broadcast(weigh(vectors, trained.weights, truth, groups, steps))
+        is_continued = bool(plan.config.start_from)
+        is_trained = is_continued or steps >= FEWEST_USEFUL_STEPS
+        trained.metrics, trained.weights = ranks.broadcast(weigh(vectors, trained.weights, truth, groups, is_trained))
         trained.vectors = weighted_side_by_side(vectors, trained.weights)
         if not trained.weights[-1]:
             advice = f"It took only {counted(steps, 'step')}, so a longer training may help."
@@ -86,25 +88,23 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
                 + (advice if steps < FEWEST_USEFUL_STEPS else "A longer training is unlikely to help.")
             )
             break
-        shares = " + ".join(f"{weight:.0%}" for weight in trained.weights)
+        shares, after = " + ".join(f"{weight:.0%}" for weight in trained.weights), validation_score(trained.metrics)
         note(f"The learners together, with the weights {shares}: validation {in_words(trained.metrics)}.")
-        if validation_score(trained.metrics) < before:
-            note(
-                f"Learner {number + 1} lowers the score slightly. That could be noise, so the learner is kept, but the "
-                "training ends here."
-            )
+        note(f"Learner {number + 1} changes the validation score from {100 * before:.1f} to {100 * after:.1f}.")
+        if after < before and not is_continued:
+            note("So small a fall could be chance, so the learner is kept, but no more are added.")
             break
     return trained
 
 
 def weigh(
-    vectors: list[np.ndarray], earlier: list[float], truth: Labels, groups: np.ndarray, steps: int
+    vectors: list[np.ndarray], earlier: list[float], truth: Labels, groups: np.ndarray, is_trained: bool
 ) -> tuple[dict[str, float], list[float]]:
     """Return the validation metrics and the learners' weights, once a new learner joins those with `earlier` weights.
 
     The new learner gets nothing, an equal share, or a larger one. A finer choice would only fit validation's noise.
     Another learner usually helps, so it gets nothing only if its gain is too small even when that noise is allowed for.
-    A learner that took too few `steps` to be of use usually does not help, so no allowance is made for it.
+    That allowance is made only for a learner that `is_trained` for enough steps to be of use.
     """
 
     def best_of(*shares: float) -> tuple[dict[str, float], list[float]]:
@@ -113,7 +113,7 @@ def weigh(
 
     joined, without = best_of(1 / len(vectors), 1.5 / len(vectors)), best_of(0)
     gain = validation_score(joined[0]) - validation_score(without[0])
-    allowance = score_noise(len(groups)) if steps >= FEWEST_USEFUL_STEPS else 0
+    allowance = score_noise(len(groups)) if is_trained else 0
     return joined if gain + allowance >= _LEAST_GAIN else without
 
 
