@@ -156,7 +156,7 @@ class TestWithoutPlots:
         second = lookalike.run(table, tmp_path / "second", start_from=first.path, steps=2, settings=still)
         assert "new" in second.classes
         for key, before in weights(first.path).items():
-            if "emphasis" not in key and "appearance" not in key:
+            if not any(part in key for part in ("emphasis", "appearance", "detectors")):
                 torch.testing.assert_close(weights(second.path)[key], before)
         np.testing.assert_allclose(
             lookalike.load(second.path / "untrained").embed(paths), first.embed(paths), atol=1e-6

@@ -269,6 +269,9 @@ def test_changed_neighbours_or_predictions_count_as_harm(finished_run, pictures)
         Predictor.read(finished_run / "model/predictor.safetensors", encoder.identity),
     )
 
+    # The tiny model has learned too little for its own probabilities to depend much on the image.
+    predictor = replace(predictor, probe=np.random.default_rng(0).normal(size=predictor.probe.shape))
+
     def trial(rounded):
         return precision.compare_precisions(exact, rounded, encoder.description, predictor)
 
