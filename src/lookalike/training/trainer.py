@@ -21,7 +21,6 @@ from lookalike.metrics.summary import Summary
 from lookalike.networks.devices import seeded, seeds_of
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.feature_cache import FeatureCache
-from lookalike.networks.heads import FeatureMap
 from lookalike.networks.network import Network
 from lookalike.networks.stages import Output
 from lookalike.objectives import Objective
@@ -217,14 +216,10 @@ class Trainer(Loop):
         labels, views = self.examples.labels, self.features.images.views
         count = min(_IMAGES_FOR_THE_HEAD, _PIXELS_FOR_THE_HEAD // (views.height * views.width))
         rows = evenly_over_classes(count, self.examples.train, labels)
-
-        @torch.no_grad()
-        def features_of(inputs: Tensor) -> FeatureMap:
-            return self.trainable.features(inputs.float())
-
+        batches = (self.trainable.features(inputs.float()) for inputs in self.features.batches(rows))
         self._batches.wait()
         self.trainable.eval()
-        self.trainable.head._settle(map(features_of, self.features.batches(rows)), torch.from_numpy(labels[rows]))
+        self.trainable.head._settle(batches, torch.from_numpy(labels[rows]))
         self.trainable.train()
         self.process_group.broadcast_tensors(list(self.trainable.head.buffers()))
 
