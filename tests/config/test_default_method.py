@@ -9,7 +9,6 @@ import torch
 from helpers import network_for, planned, summary
 from PIL import Image
 from scipy.special import expit, softmax
-from scipy.stats import zscore
 
 import lookalike
 from lookalike.config import budget, effort, learners, plan
@@ -106,6 +105,7 @@ def test_a_slow_machine_adds_a_learner_only_if_the_passes_leave_time_to_train_it
     configs = [small_vit(images, 14, seconds_per_pixel=14e-7) for images in (20_000, 10_000, 800)]
     assert [len(config.learners) for config in configs] == [0, 1, 1]
     assert [config.views.image_size[0] for config in configs[1:]] == [126, 154]
+    assert all(config.is_scored_from_features for config in configs)
 
 
 def test_a_faster_machine_buys_what_more_time_would(small_vit):
@@ -221,12 +221,14 @@ def test_a_settled_gate_pools_by_the_softmax_of_its_attention_times_its_detector
     head.detectors.weights.normal_(0, 0.2)
     features = network.trainable.features(frozen := network.frozen(pixels))
     attention, positions = (part.detach().numpy() for part in (head(features).attention.flatten(1), features.positions))
-    logits = zscore(frozen[:, -16:].numpy(), axis=2) @ head.detectors.weights.numpy()
+    patches = frozen[:, -16:].numpy()
+    normalised = (patches - patches.mean(axis=2, keepdims=True)) / np.sqrt(patches.var(axis=2, keepdims=True) + 1e-5)
+    logits = normalised @ head.detectors.weights.numpy()
     values = attention * expit(logits.max(axis=2)) ** 0.5
     spread = np.sqrt(values.var(axis=1, keepdims=True) + 1e-4)
     shares = softmax(1.5 * (values - values.mean(axis=1, keepdims=True)) / spread, axis=1)
     np.testing.assert_allclose(
-        head(features).feature.detach(), 0.5 * np.einsum("bn,bnc->bc", shares, positions), atol=1e-3
+        head(features).feature.detach(), 0.5 * np.einsum("bn,bnc->bc", shares, positions), atol=1e-5
     )
     torch.testing.assert_close(head.spread(features).sum(dim=1), head(features).raw, atol=1e-5, rtol=0)
     # Until the gate has settled, a training step pools by the attention itself.
