@@ -30,9 +30,10 @@ from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, counted
 from lookalike.evaluation.audit import audit_cases
-from lookalike.evaluation.other_data import check_split_is_unseen, score_other_data
+from lookalike.evaluation.other_data import score_other_data
 from lookalike.evaluation.run_evaluation import Evaluation, describe_rows, score_rows, untrained_encoder
 from lookalike.evaluation.run_predictor import RunPredictor
+from lookalike.evaluation.seen_cases import check_split_is_unseen
 from lookalike.evaluation.subgroups import read_columns, with_subgroups
 from lookalike.inference.encoder import Encoder
 from lookalike.inference.model_folder import holds_model, model_folder

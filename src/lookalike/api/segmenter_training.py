@@ -19,15 +19,8 @@ from lookalike.data.leaks import leaked_rows
 from lookalike.data.reading import read_dataset
 from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.masks import Assessment
-from lookalike.evaluation.other_data import (
-    cases_with_digests,
-    check_split_is_unseen,
-    leaked_cases,
-    trained_cases,
-    unseen_rows,
-    with_training_cases,
-)
 from lookalike.evaluation.run_evaluation import OTHER
+from lookalike.evaluation.seen_cases import SeenCases, check_split_is_unseen, with_training_cases
 from lookalike.inference.model_folder import read_description
 from lookalike.io.structures import Structure, parse_structures
 from lookalike.metrics.intervals import Metrics
@@ -118,21 +111,19 @@ def evaluate_masks(
         label_for_masks(dataset, model, settings)
         survey(dataset, config.views.window, cache)
         dataset.check_skipped()
-        rows, left_out = unseen_rows(run, config, dataset, on)
-        rows, left_out = (
-            _without_learned(dataset, rows, learned),
-            left_out + sum(dataset.cases[row].digest in learned for row in rows),
-        )
-        trained = trained_cases(run, config, dataset)
-        if others := learned - {case.digest for case in trained}:
-            trained += cases_with_digests(run, others, dataset, open_encoder(run.model, device).identity)
+        seen_cases = SeenCases(run, config, dataset)
+        rows, left_out = seen_cases.unseen_rows(on)
+        left_out += sum(dataset.cases[row].digest in learned for row in rows)
+        rows = _without_learned(dataset, rows, learned)
+        if others := learned - {case.digest for case in seen_cases.trained}:
+            seen_cases.add_trained(others, open_encoder(run.model, device).identity)
         unseen = [replace(dataset.cases[row], split=OTHER) for row in rows]
-        combined, near_copies = with_training_cases(dataset, unseen, trained, config, cache)
+        combined, near_copies = with_training_cases(dataset, unseen, seen_cases.trained, config, cache)
         kept = {case.path for case in combined.cases if case.split == OTHER}
         rows = np.array([row for row in rows if dataset.cases[row].path in kept], int)
         if not len(rows):
             raise LookalikeError(f"Apart from images that the run trained on, {data} has no images to score.")
-        leaked = rows[leaked_cases(run, [dataset.cases[row] for row in rows], trained, dataset)]
+        leaked = rows[seen_cases.leaks([dataset.cases[row] for row in rows])]
         leaked = np.union1d(leaked, _in_learned_groups(dataset, rows, learned))
         true_masks = GroundTruth(dataset, masks, segmenter.views, wanted, sequence=settings.sequence, chosen=chosen)
         metrics = Assessment(segmenter, dataset, true_masks, rows, OTHER, leaked).metrics

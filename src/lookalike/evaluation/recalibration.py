@@ -9,9 +9,10 @@ from lookalike.config.settings import Config
 from lookalike.console import note, warn
 from lookalike.data.dataset import Case, Dataset
 from lookalike.errors import LookalikeError, counted, some_of
-from lookalike.evaluation.other_data import CALIBRATION, unseen_data
+from lookalike.evaluation.other_data import unseen_data
 from lookalike.evaluation.run_evaluation import OTHER
 from lookalike.evaluation.run_predictor import RunPredictor, paired_with_truth
+from lookalike.evaluation.seen_cases import CALIBRATION
 from lookalike.inference.encoder import Encoder
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Goal, OperatingPoint

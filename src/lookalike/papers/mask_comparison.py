@@ -22,7 +22,7 @@ from lookalike.checks.inspection import inspect_dataset
 from lookalike.config.options import JobOptions, OtherDataOptions, Split, TrainOptions, data_settings
 from lookalike.config.segmenter import SegmentSettings
 from lookalike.config.settings import Config, read_config
-from lookalike.console import note
+from lookalike.console import muted, note
 from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.labels.text import folded
 from lookalike.data.leaks import leak_warning, leaked_rows
@@ -33,8 +33,8 @@ from lookalike.errors import LookalikeError, counted, without_names
 from lookalike.evaluation.compare.cells import code_digest
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
 from lookalike.evaluation.masks import RULE_TITLES, Predict, cut_at, score_masks
-from lookalike.evaluation.other_data import trained_cases, warn_of_validation_images, with_training_cases
 from lookalike.evaluation.run_evaluation import OTHER
+from lookalike.evaluation.seen_cases import SeenCases, warn_of_validation_images, with_training_cases
 from lookalike.io.masks import at_size
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.trivial import trivial_masks
@@ -356,7 +356,8 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, options: OtherD
     inspect_dataset(given, config.views.window, cache)
     given.check_skipped()
     splits = dict(zip((case.path for case in given.cases), _splits(given, data), strict=True))
-    trained = trained_cases(run, config, given)
+    with muted():  # `with_known_groups` gives the same warnings below.
+        trained = SeenCases(run, config, given).trained
     learned = {case.digest for case in trained}
     new = [replace(case, split=OTHER) for case in given.cases if case.digest not in learned]
     if len(new) < len(given):

@@ -24,8 +24,8 @@ from lookalike.config.request import make_request
 from lookalike.config.settings import Config
 from lookalike.data.dataset import Dataset
 from lookalike.errors import LookalikeError, Message, message_of
-from lookalike.evaluation.other_data import check_split_is_unseen
 from lookalike.evaluation.run_predictor import fit_predictor, paired_with_truth
+from lookalike.evaluation.seen_cases import check_split_is_unseen
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT
 from lookalike.inference.encoder import Encoder
 from lookalike.io.tables import Held, held_tables, holding

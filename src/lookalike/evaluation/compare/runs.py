@@ -20,8 +20,8 @@ from lookalike.errors import LookalikeError, counted
 from lookalike.evaluation.compare.cells import Outcome
 from lookalike.evaluation.compare.ranking import compared
 from lookalike.evaluation.compare.setup import Variant
-from lookalike.evaluation.other_data import check_split_is_unseen
 from lookalike.evaluation.run_predictor import RunPredictor, paired_with_truth
+from lookalike.evaluation.seen_cases import check_split_is_unseen
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT
 from lookalike.inference.encoder import Encoder
 from lookalike.metrics.predictions import Answers
