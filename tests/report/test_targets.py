@@ -1,8 +1,8 @@
 import pytest
 
 from lookalike.errors import LookalikeError
+from lookalike.report.clusters import check_target
 from lookalike.report.page import check_report_folder
-from lookalike.report.pictures import check_target
 
 
 @pytest.mark.parametrize("check", [check_target, check_report_folder])

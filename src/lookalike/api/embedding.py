@@ -99,8 +99,8 @@ def cluster(
 ) -> list[dict[str, Any]]:
     """Cluster a data set and return a row for each case. With `out`, also write a table and contact sheets there."""
     # These are imported late, since `embed` needs neither scikit-learn nor the plots.
-    from lookalike.evaluation.embeddings import assign_clusters
-    from lookalike.report.pictures import check_target, write_clusters
+    from lookalike.evaluation.clusters import assign_clusters
+    from lookalike.report.clusters import check_target, write_clusters
 
     if out:
         check_target(out, data.source, overwrite)

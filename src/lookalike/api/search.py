@@ -101,7 +101,7 @@ def search(
         warn("No case of the gallery passes the filters.")
 
     def plot() -> "Figure":
-        from lookalike.report.pictures import search_sheet
+        from lookalike.report.search_sheet import search_sheet
 
         shown = partial(searcher.kind.shown, name_of=ClassNames.read(searcher.run.model))
         return search_sheet(

@@ -20,7 +20,7 @@ from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.evaluation.reliability import useless_model_notes
 from lookalike.gallery.edited import EditedGallery
-from lookalike.gallery.maintenance import require_hard_links
+from lookalike.gallery.hard_links import require_hard_links
 from lookalike.gallery.sharing import checked_classes, copy_gallery, with_columns
 from lookalike.gallery.stale import renew_if_stale
 from lookalike.inference.encoder import Encoder

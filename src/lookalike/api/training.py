@@ -47,8 +47,8 @@ from lookalike.evaluation.compare.grid import Grid, compare_variants
 from lookalike.evaluation.compare.runs import compare_runs
 from lookalike.evaluation.compare.setup import Sweep
 from lookalike.evaluation.run_evaluation import prepare_scoring
+from lookalike.gallery.hard_links import NoHardLinks
 from lookalike.gallery.indexing import index_training_split
-from lookalike.gallery.maintenance import NoHardLinks
 from lookalike.inference.model_folder import model_folder
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Goal

@@ -15,7 +15,7 @@ from lookalike.data.patients import warn_of_mixed_groups
 from lookalike.data.settings import PATH_SETTINGS
 from lookalike.data.split_file import Move, find_move, iter_split_cases, paths_being_removed, read_split, write_split
 from lookalike.errors import LookalikeError, Message, counted, some_of, without_names
-from lookalike.gallery.maintenance import require_hard_links
+from lookalike.gallery.hard_links import require_hard_links
 from lookalike.gallery.removal import erase, find_withdrawal
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.updating import move_cases

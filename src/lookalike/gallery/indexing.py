@@ -20,7 +20,7 @@ from lookalike.data.split_file import iter_split_cases
 from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.gallery import updating, upkeep
 from lookalike.gallery.edited import watching_edits
-from lookalike.gallery.maintenance import require_hard_links
+from lookalike.gallery.hard_links import require_hard_links
 from lookalike.gallery.removal import erase
 from lookalike.gallery.stale import renew_if_stale
 from lookalike.gallery.store import Gallery, GalleryCase

@@ -1,12 +1,9 @@
-"""Keeping a gallery's files compact, checking that its disk can be written, and caching values until it changes.
+"""Keeping a gallery's files compact, and caching values until the gallery changes.
 
 Lance only ever adds files, and a deletion only marks rows as deleted. So a table has to be compacted to free disk
 space, and purged to really erase a case.
 """
 
-import errno
-import os
-import tempfile
 import threading
 import time
 import warnings
@@ -23,10 +20,6 @@ _FEWEST_FRAGMENT_ROWS, _MOST_FRAGMENT_ROWS = 16, 16_384
 _MOST_WASTE, _MOST_DELETED_SHARE, _SPARE_FRAGMENTS = 0.15, 0.05, 12
 _COARSEST_FILE_TIME = 2
 """The coarsest resolution of file timestamps in seconds, as found on FAT and some network disks."""
-
-
-# The error codes with which Linux, macOS, FUSE and Windows report that a disk has no hard links.
-_UNSUPPORTED = errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EMLINK
 
 
 T = TypeVar("T")
@@ -99,37 +92,6 @@ def _optimize(table: Any, **options: Any) -> None:
 
 def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
-class NoHardLinks(LookalikeError):
-    """Raised if a disk has no hard links, so that a gallery on it can be read but not written."""
-
-
-def require_hard_links(run: Path) -> None:
-    """Raise `NoHardLinks` unless a hard link can be made in the run's folder.
-
-    Lance commits each version with a hard link, and LanceDB offers no other way on a local disk. Checking first stops a
-    command before it has done any work.
-    """
-    try:
-        with tempfile.TemporaryDirectory(prefix=".link-", dir=run) as folder:
-            (file := Path(folder, "file")).touch()
-            _link(file, run)
-    except OSError as error:
-        raise LookalikeError(f"Cannot write {run}: {error.strerror}.") from error
-
-
-def _link(file: Path, run: Path) -> None:
-    try:
-        os.link(file, file.with_name("link"))
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-        raise NoHardLinks(
-            f"A gallery cannot be written in {run}: its disk has no hard links, like exFAT and some network disks. "
-            "Move the run to a disk that has them, such as the system disk, and fill or change the gallery there. "
-            "A finished gallery can be searched and served from any disk."
-        ) from error
 
 
 class Memo:

@@ -14,7 +14,8 @@ from lookalike.data.cases import CaseFiles, stamp_of
 from lookalike.data.dataset import NOT_AN_IMAGE, is_intact_non_image
 from lookalike.data.joining import as_case_input
 from lookalike.errors import LookalikeError, counted, message_of, without_names
-from lookalike.gallery.maintenance import fragment_rows, require_hard_links
+from lookalike.gallery.hard_links import require_hard_links
+from lookalike.gallery.maintenance import fragment_rows
 from lookalike.gallery.removal import erase_cases
 from lookalike.gallery.store import Gallery, GalleryCase
 from lookalike.gallery.upkeep import build_index

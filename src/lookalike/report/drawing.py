@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 import re
 import textwrap
 from collections import Counter
@@ -24,7 +23,7 @@ from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 from matplotlib.image import AxesImage
 from matplotlib.rcsetup import cycler
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image
 
 from lookalike.console import warn
 from lookalike.data.views import Box
@@ -49,10 +48,6 @@ _FORMATS = ("pdf", "png")
 
 _MOST_LABEL_LINES = 3
 _SECTION, _FEWEST_SECTIONS = re.compile(r"<h2[^>]*>([^<]*)</h2>"), 2
-
-# The layout of a contact sheet. The sizes are in pixels.
-COLUMNS = 6
-_CELL, _GAP, _TITLE_HEIGHT = 160, 6, 36
 
 
 def render(template: str, **values: Any) -> str:
@@ -240,23 +235,6 @@ def draw_map(axes: Axes, image: Image.Image, shares: np.ndarray, box: Box, limit
     overlay = axes.imshow(shares, HEAT, vmin=-limit, vmax=limit, extent=extent, zorder=1, **smooth)
     draw_image(axes, image.convert("L").convert("RGB"), title)
     return overlay
-
-
-def contact_sheet(images: list[Image.Image], title: str) -> bytes:
-    """Return a PNG file that shows the images in a grid under a title."""
-    pitch = _CELL + _GAP
-    sheet = Image.new(
-        "RGB", (COLUMNS * pitch + _GAP, _TITLE_HEIGHT + math.ceil(len(images) / COLUMNS) * pitch), "white"
-    )
-    ImageDraw.Draw(sheet).text((_GAP, _GAP), title, fill="black", font_size=18)
-    for index, image in enumerate(images):
-        row, column = divmod(index, COLUMNS)
-        sheet.paste(
-            ImageOps.pad(image, (_CELL, _CELL), color="white"), (_GAP + column * pitch, _TITLE_HEIGHT + row * pitch)
-        )
-    content = io.BytesIO()
-    sheet.save(content, "PNG")
-    return content.getvalue()
 
 
 def spread_over_cluster(size: int, count: int) -> np.ndarray:

@@ -1,10 +1,8 @@
-"""The pictures that `explain`, `search` and `cluster` draw."""
+"""The pictures that `explain` draws of a match or a prediction. `volume_pictures.py` has those for volumes."""
 
-import io
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from itertools import compress, islice, product
+from collections.abc import Callable
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -16,47 +14,25 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from lookalike.console import note
-from lookalike.data.cases import CaseFiles, CaseInput, cover_of, image_of
-from lookalike.data.views import Box, Views
-from lookalike.errors import LookalikeError
+from lookalike.data.views import Box
 from lookalike.explain import Explanation
-from lookalike.gallery.search import Result
-from lookalike.gallery.store import Gallery, GalleryCase, as_unicode
-from lookalike.io.pictures import Picture
-from lookalike.io.raster import Window
-from lookalike.io.reader import UnreadableImage
 from lookalike.io.slides import Slide
-from lookalike.io.video import frame_title
 from lookalike.prediction.evidence import Evidence
 from lookalike.report.drawing import (
     AGAINST,
-    COLUMNS,
     EVIDENCE_LABEL,
     FOR,
     OUTLINE,
     QUIET,
     SIGNED,
     PlotLabels,
-    contact_sheet,
     draw_image,
     draw_map,
-    spread_over_cluster,
 )
-from lookalike.report.picture_file import refuse_among_images
-from lookalike.storage.atomic import private_folder, write_bytes
-from lookalike.storage.spreadsheet import write_csv
 
-# For explanations.
 _THUMBNAIL_SIDE = 900
 _LARGEST_SIDE, _MOST_FINDINGS = 800, 3
 _MOST_CLASSES, _EVIDENCE_COLUMNS = 7, 4
-
-# For the sheet of search results.
-_MOST_COLUMNS, _RESULT_INCHES, _RESULT_SIDE = 10, 1.5, 320
-
-_CLUSTER_TABLE, _CLUSTER_SHEETS = "clusters.csv", "cluster-[0-9]*.png"
-_IMAGES_ON_A_SHEET = 4 * COLUMNS
 
 
 def _draw_image_contributions(figure: SubFigure, explanation: Explanation) -> None:
@@ -222,98 +198,3 @@ def _draw_numbered_box(axes: Axes, box: Box, rank: int) -> None:
     left, top, right, bottom = box
     axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, edgecolor=OUTLINE, linewidth=1.5))
     axes.text(left, top, str(rank), va="top", fontsize=8, bbox={"facecolor": OUTLINE, "pad": 1, "linewidth": 0})
-
-
-def search_sheet(
-    results: Sequence[tuple[Picture, Result]],
-    gallery: Gallery,
-    hide_names: bool,
-    class_names: Callable[[str], str],
-    window: Window | None,
-) -> Figure:
-    """Draw one row for each query with its nearest cases, or one row for each class in its differential if asked."""
-    classes = {case.label for _, result in results for case, _ in result.neighbours}
-    labels = PlotLabels(map(class_names, classes.union(*(result.probabilities for _, result in results))))
-    files, lines = PlotLabels((as_unicode(query.path.name) for query, _ in results if not hide_names), "image"), []
-    for number, (query, result) in enumerate(results, 1):
-        name = f"Query {number}" if hide_names else files(as_unicode(query.path.name))
-        parts = [
-            (
-                f"{labels(class_names(label))} {share:.1%}",
-                list(compress(result.neighbours, (found_for == label for found_for in result.found_for))),
-            )
-            for label, share in result.probabilities.items()
-        ] or [("unlike the gallery" * result.unfamiliar, result.neighbours)]
-        for remark, cases in parts:
-            starts = range(0, max(len(cases), 1), _MOST_COLUMNS)
-            lines += [
-                (
-                    query.reduced,
-                    f"{name}\n{remark}",
-                    [(*match, result.best_images.get(match[0].id)) for match in cases[start : start + _MOST_COLUMNS]],
-                )
-                for start in starts
-            ]
-    columns = 1 + max(len(cases) for _, _, cases in lines)
-    aspect = min(float(np.median([image.height / image.width for image, _, _ in lines])), 1.3)
-    titles = [title for _, title, _ in lines] + [f"\n{labels(class_names(label))}" for label in classes]
-    height = _RESULT_INCHES * aspect + 0.25 + 0.15 * max(title.count("\n") for title in titles)
-    figure = Figure(figsize=(max(_RESULT_INCHES * columns, 5), height * len(lines) + 0.3))
-    for line, (image, title, matches) in zip(figure.subplots(len(lines), columns, squeeze=False), lines, strict=True):
-        for axes in line:
-            axes.set_axis_off()
-        _show_result(line[0], image, title, "bold")
-        for axes, (case, similarity, best) in zip(line[1:], matches, strict=False):
-            shown, which = _result_picture(case, best[0] if best else None, gallery, window)
-            if shown:
-                _show_result(axes, shown, f"{similarity:.4f}{which}\n{labels(class_names(case.label))}")
-    figure.supxlabel("Above each case: its similarity and label. Not a medical device.", color=QUIET, fontsize=9)
-    return figure
-
-
-def _result_picture(
-    case: GalleryCase, best: dict[str, Any] | None, gallery: Gallery, window: Window | None
-) -> tuple[Image.Image | None, str]:
-    """Return the picture to show for a search result, and a suffix for its title.
-
-    For a case of many images whose files are unchanged, this is the image that matched best. Otherwise it is the
-    gallery's thumbnail.
-    """
-    if best and isinstance(item := case.input, CaseFiles) and str(item.stamp()) == case.stamp:
-        with suppress(UnreadableImage):
-            return image_of(item, best["number"], window, _RESULT_SIDE), f", {best['title']}"
-    title = frame_title(Path(case.path))
-    return (
-        Image.open(io.BytesIO(preview)) if (preview := gallery.preview(case.id)) else None
-    ), f", {title}" if title else ""
-
-
-def _show_result(axes: Axes, image: Image.Image, title: str, weight: str = "normal") -> None:
-    axes.imshow(np.asarray(image))
-    axes.set_title(title, fontsize=9, fontweight=weight)
-
-
-def check_target(out: Path, source: str, overwrite: bool) -> None:
-    """Raise an error if writing `cluster`'s output to `out` would overwrite files or put sheets among the images."""
-    if out.is_file():
-        raise LookalikeError(f"{out} is a file. Give -o a folder.")
-    if not (out / _CLUSTER_TABLE).exists() and any(out.glob(_CLUSTER_SHEETS)):
-        raise LookalikeError(f"{out} holds images named like contact sheets, which would be lost. Choose another -o.")
-    if (out / _CLUSTER_TABLE).exists() and not overwrite:
-        raise LookalikeError(f"{out / _CLUSTER_TABLE} already exists. Choose another -o, or pass --overwrite.")
-    refuse_among_images(out, source, "sheets")
-
-
-def write_clusters(views: Views, assignments: list[dict[str, Any]], items: Mapping[str, CaseInput], out: Path) -> None:
-    """Write the table of cluster assignments, and one contact sheet of sample images for each cluster."""
-    private_folder(out)
-    write_csv(out / _CLUSTER_TABLE, assignments)
-    for stale in out.glob(_CLUSTER_SHEETS):
-        stale.unlink()
-    for number in range(1, assignments[-1]["cluster"] + 1):
-        paths = [Path(row["path"]) for row in assignments if row["cluster"] == number]
-        shown = [paths[index] for index in spread_over_cluster(len(paths), _IMAGES_ON_A_SHEET)]
-        images = [views.reduce(cover_of(items[str(path)], views.settings.window, views.reduced_side)) for path in shown]
-        title = f"Cluster {number}: {len(shown)} of {len(paths):,} images, from the most typical to the least"
-        write_bytes(out / f"cluster-{number:02d}.png", contact_sheet(images, title))
-    note(f"The clusters are in {out}")
