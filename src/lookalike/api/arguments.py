@@ -5,7 +5,7 @@ The errors name an argument's type but never its content, which may be patient d
 
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from os import PathLike
@@ -16,6 +16,7 @@ from lookalike.config.options import AnyPath, DataOptions, OtherDataOptions, giv
 from lookalike.data.cases import CUTTING_SETTINGS
 from lookalike.errors import LookalikeError
 from lookalike.io.tables import DATA, JOINED, as_text, holding, is_frame
+from lookalike.storage.atomic import refuse_existing
 
 Data = Any
 """A data set as a user gives it: the path of a folder, the path of a table, or a DataFrame."""
@@ -58,6 +59,17 @@ def as_path(path: AnyPath) -> Path:
 
 def optional_path(path: AnyPath | None) -> Path | None:
     return as_path(path) if path else None
+
+
+def as_names(given: Sequence[str] | str) -> list[str]:
+    """Return a list of names, which the user may also give as one text with commas."""
+    return [name.strip() for name in given.split(",")] if isinstance(given, str) else list(given)
+
+
+def check_output_file(out: Path, suffix: str, overwrite: bool) -> None:
+    if out.suffix.lower() != suffix:
+        raise LookalikeError(f"The output file {out} must end in {suffix}.")
+    refuse_existing(out, overwrite)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from lookalike.api.arguments import check_output_file
 from lookalike.api.opening import encoder_of_rank_zero
 from lookalike.config.options import DataOptions, data_settings
 from lookalike.console import note, progress_bar
@@ -17,7 +18,7 @@ from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, counted
 from lookalike.inference.encoder import Encoder
-from lookalike.storage.atomic import atomic_path, refuse_existing, remove
+from lookalike.storage.atomic import atomic_path, remove
 from lookalike.storage.cache import key_of
 
 _IMAGES_IN_A_PART, _CASES_IN_A_PART = 2048, 32
@@ -36,9 +37,7 @@ def _write_embeddings(encoder: Encoder, data: DataSettings, out: Path, overwrite
 
     The work is done in parts, which are kept beside `out` until the end, so that an interrupted command can continue.
     """
-    if out.suffix.lower() != ".npz":
-        raise LookalikeError(f"The output file {out} must end in .npz.")
-    refuse_existing(out, overwrite)
+    check_output_file(out, ".npz", overwrite)
     dataset = read_dataset(data, labelled=False, cases=encoder.description.cases, cuts_videos=False)
     items, size = dataset.inputs(), _CASES_IN_A_PART if dataset.has_cases else _IMAGES_IN_A_PART
     folder, parts = out.with_name(f".{out.name}.parts"), []

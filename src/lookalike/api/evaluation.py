@@ -7,6 +7,7 @@ from typing import Unpack
 
 from lookalike.api.arguments import (
     Data,
+    as_names,
     data_path,
     optional_path,
     refuse_options_without,
@@ -98,9 +99,8 @@ def evaluate(
     Returns:
         The metrics that `lookalike evaluate --json` prints, as a dictionary that also has `to_frame()`.
     """
-    columns = by.split(",") if isinstance(by, str) else by
     report_options = ReportOptions(
-        columns, optional_path(out), overwrite, options.get("class_names"), report, hide_names, goal_of(options)
+        as_names(by), optional_path(out), overwrite, options.get("class_names"), report, hide_names, goal_of(options)
     )
     folder = run_folder_of(run)
     cache = cache_of(folder, cache_dir)

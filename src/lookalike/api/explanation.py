@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lookalike.console import note, warn
-from lookalike.data.cases import CaseInput, as_case_files
+from lookalike.data.cases import CaseInput, files_of
 from lookalike.data.class_names import ClassNames
 from lookalike.errors import LookalikeError
 from lookalike.explain import Explanation, Match, Refiner, explain_match
@@ -38,15 +38,14 @@ def explain_images(
     overwrite: bool,
     hide_names: bool,
     appearance: float | None,
-    refine: Refiner | None = None,
+    refine: Refiner | None,
 ) -> tuple[Explanation, Callable[[], "Figure"]]:
     """Return the explanation of why `a` and `b` are alike, and a function that plots it.
 
     If `out` is given, write the plot there, or the 3-D map if `out` is a NIfTI file.
     """
     if out:
-        members = [member for item in (a, b) for member in as_case_files(item).members]
-        check_picture_target(out, members, overwrite, _NIFTI_SUFFIXES)
+        check_picture_target(out, [*files_of(a), *files_of(b)], overwrite, _NIFTI_SUFFIXES)
     shares, window = encoder.subspaces.shares(appearance=appearance), encoder.views.settings.window
     match = explain_match(encoder, a, b, shares, refine)
     explanation, pair = match.explanation, [side.case.picture.reduced for side in match.sides]
@@ -89,7 +88,7 @@ def explain_prediction(
     If `out` is given, write the plot there, or the first class's 3-D map if `out` is a NIfTI file.
     """
     if out:
-        check_picture_target(out, as_case_files(item).members, overwrite, _NIFTI_SUFFIXES)
+        check_picture_target(out, files_of(item), overwrite, _NIFTI_SUFFIXES)
     evidence, case, volume_maps = evidence_of_case(encoder, predictor, item, classes, number)
 
     def plot() -> "Figure":

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError, counted
-from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
@@ -17,14 +16,13 @@ if TYPE_CHECKING:
 
 def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
     """Write a run's model, or its segmenter, as an ONNX file. Return the largest difference from PyTorch's output."""
+    from lookalike.api.arguments import check_output_file
     from lookalike.evaluation.reliability import useless_model_notes
     from lookalike.export import can_predict, graph_of_network, graph_of_segmenter, write_onnx
     from lookalike.networks.saving import open_encoder
     from lookalike.segment.segmenter import open_segmenter
 
-    if out.suffix.lower() != ".onnx":
-        raise LookalikeError(f"The output file {out} must end in .onnx.")
-    refuse_existing(out, overwrite)
+    check_output_file(out, ".onnx", overwrite)
     if segmenter:
         return write_onnx(graph_of_segmenter(open_segmenter(RunFolder(run), "cpu")), out)
     encoder, folder = open_encoder(run, "cpu"), RunFolder(run)

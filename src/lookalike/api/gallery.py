@@ -73,9 +73,7 @@ def index_anew(
     from lookalike.config.ancestors import data_settings_of, run_of
     from lookalike.config.request import request_for_model  # This loads PyTorch.
 
-    if origin and origin.path.resolve().is_relative_to(run.path.resolve()):
-        raise LookalikeError(f"The model lies in {run.path}, which would be replaced. Choose another -o.")
-    run.check_can_start(overwrite)
+    check_target_of_copy(origin, run, overwrite)
     known_cases = []
     if origin:
         given = data.model_dump(exclude_defaults=True)
@@ -93,6 +91,13 @@ def index_anew(
     return index_dataset(
         run, encoder, dataset, absolute(data.source), prune=False, dry_run=False, folder_labels=folder_labels
     )
+
+
+def check_target_of_copy(origin: RunFolder | None, target: RunFolder, overwrite: bool) -> None:
+    """Raise an error unless a new run with a copy of the model in `origin` may be written to `target`."""
+    if origin and origin.path.resolve().is_relative_to(target.path.resolve()):
+        raise LookalikeError(f"The model lies in {target.path}, which would be replaced. Choose another -o.")
+    target.check_can_start(overwrite)
 
 
 def begin_gallery_run(

@@ -7,6 +7,7 @@ import numpy as np
 
 from lookalike.api.arguments import (
     Data,
+    check_output_file,
     data_path,
     with_options,
 )
@@ -28,7 +29,6 @@ from lookalike.metrics.scoring import score_as
 from lookalike.metrics.trivial import trivial_results
 from lookalike.report.inspection import check_findings_file, write_inspection
 from lookalike.settings import parse_settings, updated
-from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, findings_beside
 
@@ -57,9 +57,7 @@ def _inspect(data: Path, out: AnyPath | None, options: InspectOptions) -> dict[s
     overwrite = options.get("overwrite", False)
     source, cache = absolute(data), Cache(options.get("cache_dir"))
     page = absolute(out or cache.path("inspection", str(source)).with_suffix(".html"))
-    if page.suffix.lower() != ".html":
-        raise LookalikeError(f"The output file {out} must end in .html.")
-    refuse_existing(page, overwrite or not out)
+    check_output_file(page, ".html", overwrite or not out)
     check_findings_file(page, overwrite)
     names = ClassNames.given(options.get("class_names"))
     settings = data_settings(source, options)

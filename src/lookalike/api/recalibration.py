@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from lookalike.api.arguments import Data, as_path, data_path, with_options
 from lookalike.api.evaluation import read_other_data
-from lookalike.api.gallery import begin_gallery_run
+from lookalike.api.gallery import begin_gallery_run, check_target_of_copy
 from lookalike.api.model import Model, run_folder_of
 from lookalike.api.opening import open_encoder
 from lookalike.config.options import AnyPath, RecalibrateOptions, data_settings, goal_of
@@ -12,7 +12,6 @@ from lookalike.console import note
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
 from lookalike.data.split_file import read_split, write_split
-from lookalike.errors import LookalikeError
 from lookalike.evaluation.recalibration import recalibrate_to
 from lookalike.inference.model_folder import model_folder
 from lookalike.settings import updated
@@ -38,9 +37,7 @@ def recalibrate(
         The metrics on the sample `before` and `after` the recalibration, as `lookalike recalibrate --json` prints them.
     """
     origin, target, goal = run_folder_of(run), RunFolder(as_path(out)), goal_of(options)
-    if origin.path.resolve().is_relative_to(target.path.resolve()):
-        raise LookalikeError(f"The model lies in {target.path}, which would be replaced. Choose another -o.")
-    target.check_can_start(overwrite := options.get("overwrite", False))
+    check_target_of_copy(origin, target, overwrite := options.get("overwrite", False))
     encoder, cache = open_encoder(origin.path, device), cache_of(origin, options.get("cache_dir"))
     with data_path(data, options) as source:
         config, dataset = read_other_data(origin, encoder, data_settings(source, options))
@@ -55,6 +52,6 @@ def recalibrate(
         write_split(target.split, Dataset([*(case for case in earlier if case.split != "test"), *result.sample]))
         if names := ClassNames.read(model_folder(origin.path)):
             names.write(target.model)
-    cache_of(target, cache.folder)
+    cache_of(target, cache.folder)  # This records the cache in the new run.
     note(f"The recalibrated run is {target.path}. To search with it too, fill its gallery with `lookalike index`.")
     return result.metrics

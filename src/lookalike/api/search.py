@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lookalike.api.images import Concepts, Images, as_queries
 from lookalike.console import note, progress_bar, warn
-from lookalike.data.cases import CaseFiles, CaseInput, CaseKind
+from lookalike.data.cases import CaseInput, CaseKind, files_of
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
 from lookalike.data.reading import read_dataset
@@ -50,7 +50,7 @@ def search(
         check_picture_target(
             out,
             [
-                *(file for item in all_items for file in (item.members if isinstance(item, CaseFiles) else [item])),
+                *(file for item in all_items for file in files_of(item)),
                 *(Path(case.path) for case in searcher.gallery.cases([case_id(absolute(out))])),
             ],
             overwrite,

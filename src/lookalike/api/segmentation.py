@@ -10,6 +10,7 @@ import numpy as np
 
 from lookalike.api.arguments import (
     Data,
+    as_names,
     as_path,
     data_path,
     optional_path,
@@ -87,7 +88,9 @@ class Segmentation:
         from lookalike.api.segmenter_training import train_segmenter
 
         overrides, job = {**(settings or {}), **segmenter_settings(options)}, self._job(device, options)
-        overrides |= {key: value for key, value in (("structures", _names(structures)), ("sharpen", sharpen)) if value}
+        overrides |= {
+            key: value for key, value in (("structures", as_names(structures)), ("sharpen", sharpen)) if value
+        }
         overrides |= {} if accepted else {"accepted": False}
         return train_segmenter(
             self._run, optional_path(masks), overrides, job, resume, started, optional_path(learn_from)
@@ -267,7 +270,7 @@ class Segmentation:
         cache = cache_of(self._run, cache_dir)
         with data_path(data, options) as source:
             return evaluate_masks(
-                self._run, as_path(masks), optional_path(source), options, on, cache, self._device, _names(structures)
+                self._run, as_path(masks), optional_path(source), options, on, cache, self._device, as_names(structures)
             )
 
     @with_options
@@ -310,11 +313,11 @@ class Segmentation:
         from lookalike.api.segmenter_training import compare_masks
 
         overrides, job = {**(settings or {}), **segmenter_settings(options)}, self._job(device, options)
-        names = [[given] if isinstance(given, str) else given for given in (sources, classifiers)]
+        sources, classifiers = as_names(sources), as_names(classifiers)
         with data_path(data, options) as source:
             folder, other = optional_path(out), optional_path(source)
             return compare_masks(
-                self._run, as_path(masks), folder, names[0], names[1], overrides, job, on, other, options
+                self._run, as_path(masks), folder, sources, classifiers, overrides, job, on, other, options
             )
 
     def _of_image(self, image: AnyPath) -> tuple[np.ndarray, tuple[int, int]]:
@@ -352,7 +355,3 @@ class Segmentation:
 def _check_format(format: str | None) -> None:
     if format not in (None, *get_args(MaskFormat)):
         raise LookalikeError(f"There is no format {format!r}. Choose from: {some_of(get_args(MaskFormat))}.")
-
-
-def _names(given: Sequence[str] | str) -> list[str]:
-    return [name.strip() for name in given.split(",")] if isinstance(given, str) else list(given)

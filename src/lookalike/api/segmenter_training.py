@@ -46,7 +46,7 @@ def train_segmenter(
     options: JobOptions,
     resume: bool,
     started: float,
-    learn_from: Path | None = None,
+    learn_from: Path | None,
 ) -> dict[str, Any]:
     """Train a segmenter, store it in the run, and return the training's record with any warnings about its masks."""
     refuse_resume_with_overwrite(resume, options.get("overwrite"), "a training")
@@ -86,7 +86,7 @@ def evaluate_masks(
     on: Split | None,
     cache: Cache,
     device: str | None,
-    structures: Sequence[str] = (),
+    structures: Sequence[str],
 ) -> Metrics:
     """Score the segmenter against true masks, and return the metrics.
 

@@ -11,6 +11,7 @@ from torch.distributed import is_torchelastic_launched
 
 from lookalike.api.arguments import (
     Data,
+    as_names,
     as_path,
     data_path,
     optional_path,
@@ -177,8 +178,7 @@ def compare(
     if not (numbers := list(range(seeds) if isinstance(seeds, int) else seeds)):
         raise LookalikeError("A comparison needs at least one seed.")
     sweeps = [Sweep.of(target, values) for target, values in (vary or {}).items()]
-    names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else list(methods)
-    grid = Grid(names, numbers, optional_path(variants), sweeps, baseline, folds)
+    grid = Grid(as_names(methods), numbers, optional_path(variants), sweeps, baseline, folds)
     folder, overwrite = as_path(out), options.get("overwrite", False)
     with data_path(data, options) as source:
         overrides, cache = _overrides(source, options, settings), Cache(options.get("cache_dir"))
@@ -224,7 +224,7 @@ def _compare_runs(
     return Comparison(result)
 
 
-def demo(out: AnyPath, options: TrainOptions, started: float | None = None) -> Metrics | None:
+def demo(out: AnyPath, options: TrainOptions, started: float) -> Metrics | None:
     """Make a complete run on a small data set, which is generated in the cache."""
     RunFolder(out).check_can_start(options.get("overwrite", False))
     table = generate(Cache(options.get("cache_dir")).path("demo"))

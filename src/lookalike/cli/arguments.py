@@ -196,3 +196,10 @@ def import_plugins(plugins: list[str] | None, options: CompareOptions | None = N
     for name in names:
         import_plugin(name)
     return names
+
+
+def parse_numbers(text: str, flag: str) -> list[float]:
+    try:
+        return [float(item) for item in text.split(",")]
+    except ValueError:
+        raise LookalikeError(f"{flag} needs numbers separated by commas, not {text!r}.") from None

@@ -169,4 +169,4 @@ def labels(
         [Cell(label or "(none)"), Cell(f"{count:,}"), Cell(f"{edited[label]:,}")]
         for label, count in counts.most_common()
     ]
-    print_table(TextTable(f"{counted(len(rows), 'file')}", ["Label", "Files", "Edited"], lines))
+    print_table(TextTable(counted(len(rows), "file"), ["Label", "Files", "Edited"], lines))

@@ -201,16 +201,6 @@ def predict(
         print_table(TextTable(title, list(cells), lines))
 
 
-def _value(row: dict[str, Any]) -> str:
-    """Format a row's predicted number for the terminal, as precisely as its interval warrants."""
-    if row["unfamiliar"]:
-        return _NO_PREDICTION
-    if row["low"] is None:
-        return amount(row["value"])
-    value, low, high = (amount(row[name], row["high"] - row["low"]) for name in ("value", "low", "high"))
-    return f"{value} ({low} to {high})"
-
-
 @arg.with_flags
 def recalibrate(
     run: arg.Run,
@@ -233,6 +223,16 @@ def recalibrate(
     else:
         print_table(table := recalibration_table(result))
         print(*table.notes)
+
+
+def _value(row: dict[str, Any]) -> str:
+    """Format a row's predicted number for the terminal, as precisely as its interval warrants."""
+    if row["unfamiliar"]:
+        return _NO_PREDICTION
+    if row["low"] is None:
+        return amount(row["value"])
+    value, low, high = (amount(row[name], row["high"] - row["low"]) for name in ("value", "low", "high"))
+    return f"{value} ({low} to {high})"
 
 
 def _decision(row: dict[str, Any]) -> str:

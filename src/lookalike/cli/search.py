@@ -83,7 +83,8 @@ def search(
         Show the nearest cases of each class that `predict` cannot rule out for the query.
     """
     arg.import_plugins(plugins)
-    numbers: dict[str, Any] = {"weights": _numbers(weights, "--weights"), "box": _numbers(box, "--box")}
+    shares = None if weights is None else arg.parse_numbers(weights, "--weights")
+    corners = None if box is None else arg.parse_numbers(box, "--box")
     model = lookalike.load(run, device=device)
     rows = model.search(
         image,
@@ -92,6 +93,8 @@ def search(
         exclude_group=exclude_group,
         one_per_group=one_per_group,
         appearance=appearance,
+        weights=shares,
+        box=corners,
         mask=mask,
         gallery_masks=gallery_masks,
         finding=finding,
@@ -101,7 +104,6 @@ def search(
         level=level,
         out=out,
         overwrite=overwrite,
-        **numbers,
         **arg.refinement(more_like, less_like, concepts),
     )
     if json:
@@ -288,10 +290,3 @@ def _label_cell(row: dict[str, Any]) -> str | None:
         return row["label"]
     which = f"{row['found_for']} is " * (row["found_for"] != row["label"])
     return f"{row['label']} ({which}{row['probability']:.1%} likely)"
-
-
-def _numbers(text: str | None, flag: str) -> list[float] | None:
-    try:
-        return None if text is None else [float(item) for item in text.split(",")]
-    except ValueError:
-        raise LookalikeError(f"{flag} needs numbers separated by commas, not {text!r}.") from None

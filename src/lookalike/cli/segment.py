@@ -9,7 +9,7 @@ from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_alarms, print_json, print_table
 from lookalike.config.options import DataOptions, MaskComparisonOptions, MaskFormat, OtherDataOptions, SegmentOptions
 from lookalike.console import note
-from lookalike.errors import LookalikeError, counted
+from lookalike.errors import counted
 from lookalike.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -134,9 +134,9 @@ def predict(
         data,
         out,
         format=format,
-        box=None if box is None else _numbers(box, "--box"),
-        click=[_numbers(point, "--click") for point in click or ()],
-        click_outside=[_numbers(point, "--click-outside") for point in click_outside or ()],
+        box=None if box is None else arg.parse_numbers(box, "--box"),
+        click=[arg.parse_numbers(point, "--click") for point in click or ()],
+        click_outside=[arg.parse_numbers(point, "--click-outside") for point in click_outside or ()],
         slice=None if slice is None else slice - 1,
         overlays=overlays,
         probabilities=probabilities,
@@ -266,13 +266,6 @@ def _tell_written(rows: list[dict[str, Any]], out: Path, json: bool) -> None:
     note(f"Wrote {counted(len({row['mask'] for row in rows}), 'mask')} to {out}")
     if json:
         print_json(rows)
-
-
-def _numbers(text: str, flag: str) -> list[float]:
-    try:
-        return [float(number) for number in text.split(",")]
-    except ValueError:
-        raise LookalikeError(f"{flag} takes numbers with commas between them, not {text!r}.") from None
 
 
 def _segmentation(run: Path, device: str | None) -> "Segmentation":

@@ -29,7 +29,6 @@ from lookalike.inference.encoder import Encoder
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Goal, OperatingPoint
 from lookalike.metrics.predictions import Answers, answers_of
-from lookalike.metrics.probes import logits_of
 from lookalike.networks.opening import for_own_images
 from lookalike.prediction.answer import Answer
 from lookalike.prediction.predictor import FROM_EARLIER_RELEASE, Examples, Predictor
@@ -97,7 +96,7 @@ class RunPredictor:
         skipped: dict[str, str] | None,
         level: float,
         per_image: bool,
-        priors: Priors = None,
+        priors: Priors,
     ) -> Iterator[tuple[Answer, Encoded]]:
         """Yield predictions with their embeddings for a few cases at a time, which limits the use of memory.
 
@@ -117,8 +116,7 @@ class RunPredictor:
             cases_before += len(encoded.vectors)
 
     def logits(self, encoded: Encoded) -> np.ndarray:
-        """Return the calibrated logits (N, C) of encoded cases, whether or not they are familiar."""
-        return logits_of(self._current()[0].probe, np.hstack([encoded.vectors, encoded.appearances]))
+        return self._current()[0].logits(encoded)
 
     def directions(self) -> np.ndarray:
         """Return the weights (D, C) with which each dimension of an embedding contributes to each class's logit."""

@@ -28,8 +28,8 @@ from lookalike.inference.encoded import Encoded, Parts
 from lookalike.inference.encoder import Encoder
 from lookalike.io.pictures import Picture
 from lookalike.prediction.answer import ANY_LEVEL, Answer, Answering, direction_of
+from lookalike.prediction.familiarity import Familiarity
 from lookalike.prediction.frames import frames_against_vote
-from lookalike.prediction.predictor import Familiarity
 from lookalike.storage.run_folder import RunFolder
 
 _MOST_NAMED = 5

@@ -47,9 +47,7 @@ class Update:
     It is stored in transactions, so a killed update keeps its progress.
     """
 
-    def __init__(
-        self, run: RunFolder, encoder: Encoder, skipped: dict[str, str], dry_run: bool, mirrors: bool = False
-    ) -> None:
+    def __init__(self, run: RunFolder, encoder: Encoder, skipped: dict[str, str], dry_run: bool, mirrors: bool) -> None:
         self._updated = partial(updated, mirrors=mirrors)
         self._run, self._encoder, self._skipped, self._dry_run = run, encoder, skipped, dry_run
         self._model, self.changes = encoder.identity, Changes()

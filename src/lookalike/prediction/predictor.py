@@ -312,10 +312,13 @@ class Predictor:
         shift = self.reference.compare(appearances, indicators, groups, self.familiarity.whitening)
         return shift | {"is_recalibrated": self.is_recalibrated}
 
+    def logits(self, encoded: Encoded) -> np.ndarray:
+        """Return the calibrated logits (N, C) of encoded cases, whether or not they are familiar."""
+        return logits_of(self.probe, np.hstack([encoded.vectors, encoded.appearances]))
+
     def _probabilities(self, encoded: Encoded, kind: LabelKind) -> tuple[np.ndarray, np.ndarray]:
         """Return the images' class probabilities (N, C), and whether each image is unfamiliar (N,)."""
-        probabilities = kind.probabilities(logits_of(self.probe, np.hstack([encoded.vectors, encoded.appearances])))
-        return probabilities, self._unfamiliar(encoded)
+        return kind.probabilities(self.logits(encoded)), self._unfamiliar(encoded)
 
     def _unfamiliar(self, encoded: Encoded) -> np.ndarray:
         if self.familiarity is None:

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from lookalike.data.labels import LabelKind
-from lookalike.metrics.operating_points import HeldOut
 from lookalike.metrics.probes import fit_scales, held_out_probabilities, logits_of
 from lookalike.metrics.ridge import blended_probe
 from lookalike.prediction.familiarity import SHARE_UNFAMILIAR
 from lookalike.prediction.predictor import Examples, Predictor, conformal_scores
-from lookalike.prediction.regressor import Regressor
+from lookalike.prediction.regressor import Regressor, held_out_errors
 
 # Another clinic can move a logit by several units, so the prior on each bias is much wider than it is in validation.
 _BIAS_DEVIATION = 2.0
@@ -59,18 +58,15 @@ def _rescaled(
 def _of_values(
     predictor: Regressor, features: np.ndarray, sample: Examples, kind: LabelKind
 ) -> tuple[Predictor, np.ndarray]:
-    true, count, median = sample.truths[:, 1], len(features), predictor.usual_values[1]
+    true, median = sample.truths[:, 1], predictor.usual_values[1]
     probe, values = blended_probe([predictor.probe], logits_of(predictor.probe, features).T[None], true, sample.groups)
     floor = np.where((true < 0).any(), -np.inf, predictor.floor)
-    values, groups = values.clip(floor), np.unique(sample.groups, return_inverse=True)[1]
+    values = values.clip(floor)
     predictor = replace(
         predictor,
         probe=probe,
-        scores=-np.abs(values - true),
-        score_labels=np.zeros(count, np.int64),
-        score_groups=groups,
-        held_out=HeldOut(np.empty((count, 0)), np.empty((count, 0), np.int8), groups, np.zeros(count, bool)),
         floor=floor,
         median_error=np.abs(true - median).mean(keepdims=True),
+        **held_out_errors(values, sample),
     )
     return predictor, np.column_stack(np.broadcast_arrays(values, np.nan, np.nan, median))

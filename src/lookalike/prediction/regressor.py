@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import singledispatch
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -94,20 +94,17 @@ class Regressor(Predictor):
         known, true = train.truths[:, 1], val.truths[:, 1]
         probe, held_out = blended_probe(probes, candidates, true, val.groups)
         floor, count = -np.inf if (np.r_[known, true] < 0).any() else 0.0, len(true)
-        held_out, groups = held_out.clip(floor), np.unique(val.groups, return_inverse=True)[1]
+        held_out = held_out.clip(floor)
         predictor = cls(
             probe=probe,
-            scores=-np.abs(held_out - true),
-            score_labels=np.zeros(count, np.int64),
-            score_groups=groups,
             training_images=len(known),
             familiarity=Familiarity.for_predictions(*ordinary),
             validation_images=count,
-            held_out=HeldOut(np.empty((count, 0)), np.empty((count, 0), np.int8), groups, np.zeros(count, bool)),
             reference=Reference.fit(train.encoded.appearances, np.empty((len(known), 0), bool), train.groups),
             usual_values=np.percentile(known, [1, 50, 99]),
             floor=np.array([floor]),
             median_error=np.array([np.abs(true - np.median(known)).sum() / max(1, count)]),
+            **held_out_errors(held_out, val),
         )
         return predictor, held_out
 
@@ -147,8 +144,7 @@ class Regressor(Predictor):
 
     def _values(self, encoded: Encoded) -> tuple[np.ndarray, np.ndarray]:
         """Return the images' values (N,), and whether each image is unfamiliar (N,)."""
-        values = logits_of(self.probe, np.hstack([encoded.vectors, encoded.appearances]))[:, 0].clip(self.floor)
-        return values, self._unfamiliar(encoded)
+        return self.logits(encoded)[:, 0].clip(self.floor), self._unfamiliar(encoded)
 
     def _margin(self, level: float) -> float:
         """Return the error that a case of a new group stays within with probability `level`, or NaN if unknown."""
@@ -185,6 +181,17 @@ def predictor_class(kind: LabelKind) -> type[Predictor]:
 @predictor_class.register
 def _of_numbers(kind: Numbers) -> type[Predictor]:
     return Regressor
+
+
+def held_out_errors(values: np.ndarray, val: Examples) -> dict[str, Any]:
+    """Return a regressor's `scores`, `score_labels`, `score_groups` and `held_out`, from held-out values (V,)."""
+    count, groups = len(values), np.unique(val.groups, return_inverse=True)[1]
+    return {
+        "scores": -np.abs(values - val.truths[:, 1]),
+        "score_labels": np.zeros(count, np.int64),
+        "score_groups": groups,
+        "held_out": HeldOut(np.empty((count, 0)), np.empty((count, 0), np.int8), groups, np.zeros(count, bool)),
+    }
 
 
 def _fit_probes(

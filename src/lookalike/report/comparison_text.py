@@ -8,7 +8,7 @@ from lookalike.data.nouns import nouns_of
 from lookalike.errors import counted, in_words
 from lookalike.metrics.trivial import METRIC_TITLES, kind_of
 from lookalike.report.comparison_tables import Row, ranked
-from lookalike.report.tables import NO_GROUPS, SPLIT_NAMES, SYNTHETIC, metric_text
+from lookalike.report.tables import NO_GROUPS, SET_NAMES, SPLIT_NAMES, SYNTHETIC, metric_text
 
 _METHODS = {
     "auto": "lookalike's default method, which learns both to predict the labels and to find cases with the same label",
@@ -37,7 +37,6 @@ _MEANINGS = {
     "balanced_accuracy": "Balanced accuracy is how often the predicted class is right, with every class counted "
     "equally.",
 }
-_SET_NAMES = {"train": "training", "val": "validation"}
 _MOST_ROWS_IN_WORDS = 3
 _ADDED_VARIANCE = ". The variance between the {} is added to the bootstrap's, with Welch's degrees of freedom."
 
@@ -132,8 +131,8 @@ def comparison_methods(result: dict[str, Any]) -> str:
         sentences = [
             f"The finished models were scored on the {cases} that the runs have in common, none of which was used to "
             "train any of the models.",
-            f"The interval of each difference comes from a paired bootstrap with 1,000 resamples of {unit}.",
         ]
+        ending = "."
     else:
         seeds = max(len(set(row["seeds"])) for row in result["rows"])
         folds = f", in each of {result['folds']} cross-validation folds" if result["folds"] else ""
@@ -143,18 +142,16 @@ def comparison_methods(result: dict[str, Any]) -> str:
             f"for {result['steps']:,} steps, each on one small batch of {nouns.cases}. "
             + (f"That was done {seeds} times with different random seeds" if seeds > 1 else "That was done once")
             + f"{folds}. All models were scored on the same {cases}.",
-            f"The interval of each difference comes from a paired bootstrap with 1,000 resamples of {unit}"
-            + (_ADDED_VARIANCE.format("folds" if folds else "seeds") if folds or seeds > 1 else "."),
         ]
-    *of_training, of_intervals = sentences
+        ending = _ADDED_VARIANCE.format("folds" if folds else "seeds") if folds or seeds > 1 else "."
     without = f"those of its own {nouns.group}" if result["has_groups"] else "its duplicates"
     return " ".join(
         [
-            *of_training,
+            *sentences,
             f"To score the search, each of these {nouns.cases} in turn was a query, for which the others were ranked "
             f"by similarity, leaving out {without}.",
             *_prediction_sentences(result),
-            of_intervals,
+            f"The interval of each difference comes from a paired bootstrap with 1,000 resamples of {unit}{ending}",
             f"The intervals are widened by Bonferroni's correction for {counted(result['comparisons'], 'comparison')}.",
         ]
     )
@@ -162,7 +159,7 @@ def comparison_methods(result: dict[str, Any]) -> str:
 
 def _data_sentences(result: dict[str, Any]) -> list[str]:
     nouns, kind = nouns_of(result), kind_of(result)
-    sets = [f"a {_SET_NAMES[split]} set of {nouns.count(counts)}" for split, counts in result["counts"].items()]
+    sets = [f"a {SET_NAMES[split]} set of {nouns.count(counts)}" for split, counts in result["counts"].items()]
     labels = f"The labels were {counted(result['class_count'], kind.wording.noun, kind.name)}."
     return [labels] * kind.predicts_classes + ([f"All methods used {' and '.join(sets)}."] if sets else [])
 

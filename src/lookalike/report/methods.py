@@ -13,7 +13,7 @@ from lookalike.errors import counted, in_words
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.report.model_description import model_sentences
 from lookalike.report.operating_point import basis_of, positive_name
-from lookalike.report.tables import SPLIT_NAMES
+from lookalike.report.tables import SET_NAMES, SPLIT_NAMES
 from lookalike.storage.run_folder import RunFolder
 
 _WORKS = {
@@ -32,7 +32,6 @@ _WORKS = {
     "J Am Stat Assoc 1927;22:209–212.",
     "clustered roc": "Obuchowski NA. Nonparametric analysis of clustered ROC curve data. Biometrics 1997;53:567–578.",
 }
-_SET_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class RunData:
             totals = sum(map(Counter, self.splits.values()), Counter[str]())
             sentences.append(f"The run's data comprised {self.nouns.count(totals)}, with no labels.")
         elif sizes:
-            sets = [f"a {_SET_NAMES[split]} set of {size}" for split, size in sizes.items()]
+            sets = [f"a {SET_NAMES[split]} set of {size}" for split, size in sizes.items()]
             listing = ", ".join(sets[:-1]) + ", and " * (len(sets) > 1) + sets[-1]
             sentences.append(f"The {'model was developed with' if scored == OTHER else 'data comprised'} {listing}.")
         nouns, leaked = nouns_of(metrics), metrics.get("leaked_queries")
@@ -85,8 +84,8 @@ class RunData:
             sentences.append(f"All results are for other data: {nouns.count(metrics['counts'])}.")
         elif leaked and metrics["queries"]:
             sentences.append(f"All results are for the remaining {nouns.count(metrics['counts'])}.")
-        elif scored in _SET_NAMES and self.is_labelled and not leaked:
-            sentences.append(f"All results are for the {_SET_NAMES[scored]} set.")
+        elif scored in SET_NAMES and self.is_labelled and not leaked:
+            sentences.append(f"All results are for the {SET_NAMES[scored]} set.")
         return sentences
 
 
@@ -127,7 +126,7 @@ class Methods:
             sentences.append(f"A group is a set of {nouns.cases} that belong together, according to {source}.")
         if metrics["has_groups"] and metrics["split"] in ("val", "test") and not metrics["leaked_queries"]:
             earlier = "training or validation" if metrics["split"] == "test" else "training"
-            sentences.append(f"No {nouns.group} of the {_SET_NAMES[metrics['split']]} set was in the {earlier} set.")
+            sentences.append(f"No {nouns.group} of the {SET_NAMES[metrics['split']]} set was in the {earlier} set.")
         return [*sentences, f"The analysis used lookalike {version('lookalike')}."]
 
     def _predictions(self) -> list[str]:

@@ -16,11 +16,11 @@ _SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
 
 
 def check_picture_target(
-    out: Path, images: Iterable[object], overwrite: bool, other_suffixes: tuple[str, ...] = ()
+    out: Path, images: Iterable[Path], overwrite: bool, other_suffixes: tuple[str, ...] = ()
 ) -> None:
     if not out.name.lower().endswith(suffixes := (*_SUFFIXES, *other_suffixes)):
         raise LookalikeError(f"{out} must end in one of {', '.join(suffixes)}.")
-    if out.exists() and any(isinstance(image, Path) and image.exists() and out.samefile(image) for image in images):
+    if out.exists() and any(image.exists() and out.samefile(image) for image in images):
         raise LookalikeError(f"{out} is one of the images. Give -o another name.")
     refuse_existing(out, overwrite)
 

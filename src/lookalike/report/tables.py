@@ -107,7 +107,8 @@ NO_GROUPS = (
     "No patient or lesion ids were given or found. If a patient or lesion has several different images, those images "
     "may lie in different splits and may find each other in a search, which makes all metrics too high."
 )
-SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given", "all": "given", "folds": "held-out"}
+SET_NAMES = {"train": "training", "val": "validation", "test": "test"}
+SPLIT_NAMES = SET_NAMES | {"other": "given", "all": "given", "folds": "held-out"}
 _PREDICTIONS_BESIDE_LEAKS = ("mean_error", "accuracy", "balanced_accuracy", "auroc", "kappa")
 _OTHERS_BESIDE_LEAKS = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "dice", "iou")
 _SYSTEMS = {

@@ -52,7 +52,7 @@ def compare_runs(
     baseline: str | None,
     open_model: Callable[[Path], Encoder],
     cache_dir: AnyPath | None,
-    hide_names: bool = False,
+    hide_names: bool,
 ) -> Table:
     """Score the runs' models on their common cases of the split `on`, and return the result of the comparison."""
     names = _names_of(runs, hide_names)
