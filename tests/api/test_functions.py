@@ -6,9 +6,11 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import lookalike
 from lookalike import LookalikeError
+from lookalike.data.class_names import ClassNames
 from lookalike.data.split_file import read_split
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -92,3 +94,27 @@ def test_a_frame_without_pandas_names_the_fix(finished_run, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(lookalike.LookalikeError, match="pip install pandas"):
         lookalike.load(finished_run).metrics.to_frame()
+
+
+def test_a_prediction_says_that_its_table_needs_pandas(finished_run, pictures, monkeypatch):
+    answer = lookalike.load(finished_run).predict(pictures[0])
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(LookalikeError, match="pip install pandas"):
+        answer.to_frame()
+
+
+def test_a_model_folder_plots_its_class_names_and_one_unfamiliar_frame_is_singular(own_run, pictures, tmp_path, capfd):
+    model, loop, plot = own_run / "model", tmp_path / "loop.tif", tmp_path / "timeline.svg"
+    ClassNames([(lookalike.load(model).classes[0], "Spelt out")]).write(model)
+    frame = Image.open(pictures[0]).convert("RGB")
+    frame.save(loop, save_all=True, append_images=[frame, Image.effect_noise(frame.size, 200).convert("RGB")])
+    lookalike.predict(model, loop, plot=plot)
+    assert "Spelt out" in plot.read_text(encoding="utf-8")
+    assert "1 frame or image is unlike the training images, so it gets no prediction" in capfd.readouterr().err
+
+
+def test_a_prompt_for_many_images_is_refused_without_quoting_the_table(finished_run, frame, tmp_path, monkeypatch):
+    monkeypatch.setattr("lookalike.segment.prompts.PromptedOutliner", lambda *_: None)
+    with pytest.raises(LookalikeError, match="belongs to one image") as refusal:
+        lookalike.load(finished_run).segment.predict(frame, tmp_path / "masks", box=(0, 0, 1, 1))
+    assert "Confidential" not in str(refusal.value) and "rows x" not in str(refusal.value)

@@ -25,6 +25,7 @@ from lookalike.data.reading import read_image_or_dataset
 from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.inference.encoded import Parts
+from lookalike.inference.model_folder import model_folder
 from lookalike.io.files import absolute
 from lookalike.io.video import seconds_of, time_of
 from lookalike.metrics.shift import shift_warnings
@@ -99,7 +100,8 @@ def predict(
         from lookalike.report.timeline import timeline_plot
 
         cases = [(file.name, list(case)) for file, case in groupby(rows, lambda row: _whole(Path(row["path"])))]
-        write_picture(partial(timeline_plot, cases, folder.hides_names, ClassNames.read(folder.model)), picture)
+        names = ClassNames.read(model_folder(folder.path))
+        write_picture(partial(timeline_plot, cases, folder.hides_names, names), picture)
         note(f"The timeline is {picture}")
     return Rows(rows)
 
@@ -155,8 +157,9 @@ def _predict_rows(
             rows = [row | {name: row.get(name)} for row in rows]
     if unfamiliar := [Path(row["path"]).name for row in rows if row["unfamiliar"]]:
         names = some_of(dict.fromkeys(unfamiliar))
-        counted = "frames or images" if per_image else "images"
-        warn(f"{len(unfamiliar):,} {counted} are unlike the training images, so they get no prediction: {names}.")
+        nouns = ("frame or image is", "frames or images are") if per_image else ("image is", "images are")
+        outcome = "they get" if unfamiliar[1:] else "it gets"
+        warn(f"{counted(len(unfamiliar), *nouns)} unlike the training images, so {outcome} no prediction: {names}.")
     return rows
 
 

@@ -3,17 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from lookalike.errors import LookalikeError
 from lookalike.explain import Explanation
+from lookalike.prediction.answer import data_frame
 from lookalike.prediction.evidence import Evidence
-
-
-def _frame(rows: list[dict[str, Any]]) -> Any:
-    try:
-        import pandas
-    except ImportError as error:
-        raise LookalikeError("to_frame() needs pandas. Install it with: pip install pandas") from error
-    return pandas.DataFrame(rows)
 
 
 class Rows(list[dict[str, Any]]):
@@ -23,7 +15,7 @@ class Rows(list[dict[str, Any]]):
         """Return the rows as a pandas DataFrame, in which each entry of a row's `columns` becomes a separate column."""
         rows = [{key: value for key, value in row.items() if key != "columns"} for row in self]
         kept = [row.get("columns", {}) for row in self]
-        return _frame(
+        return data_frame(
             [
                 row | {f"kept_{name}" if name in row else name: value for name, value in columns.items()}
                 for row, columns in zip(rows, kept, strict=True)
@@ -61,7 +53,7 @@ class Scores(dict[str, Any]):
         }
         if with_leaks := self.get("with_leaks"):
             protocols = protocols | {"with_leaks": {"model": with_leaks}}
-        return _frame(
+        return data_frame(
             [
                 {"protocol": protocol, "system": system, "metric": name, "value": value}
                 | dict(zip(("low", "high"), metrics.get("intervals", {}).get(name, (None, None)), strict=True))
@@ -79,7 +71,7 @@ class Comparison(dict[str, Any]):
     def to_frame(self) -> Any:
         """Return a pandas DataFrame with a row for each `name`, `seed` and any `fold`, and a column for each metric."""
         folds = self.get("folds")
-        return _frame(
+        return data_frame(
             [
                 {"name": row["name"], "seed": seed}
                 | ({"fold": place % folds + 1} if folds else {})

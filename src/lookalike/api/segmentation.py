@@ -195,7 +195,7 @@ class Segmentation:
             dataset = read_image_or_dataset(settings, cases)
         if is_prompted and len(dataset) > 1:
             raise LookalikeError(
-                f"A box or a click belongs to one image or volume, but {data} holds {len(dataset):,}. For a "
+                f"A box or a click belongs to one image or volume, but the data hold {len(dataset):,}. For a "
                 "series, pass --slice."
             )
         folder = MaskFolder(absolute(out), source, [case.path for case in dataset.cases], overwrite)

@@ -142,12 +142,19 @@ class Answer:
                 An operating point adds `positive`, `positive_score` and any `positive_findings`. A model that learned a
                 number has the columns `value`, `low`, `high` and `unfamiliar`.
         """
-        import pandas
-
-        table = pandas.DataFrame(rows_of(self))
+        table = data_frame(rows_of(self))
         if self.case is not None:
             table.insert(0, "case", self.case)
         return table
+
+
+def data_frame(rows: list[dict[str, Any]]) -> Any:
+    """Return the rows as a pandas DataFrame, for the `to_frame` method of a result."""
+    try:
+        import pandas
+    except ImportError as error:
+        raise LookalikeError("to_frame() needs pandas. Install it with: pip install pandas") from error
+    return pandas.DataFrame(rows)
 
 
 def joined_answers(answers: Sequence[Answer]) -> Answer:
