@@ -49,8 +49,7 @@ __all__ = [
     "train",
 ]
 
-# Each public name is imported on first use, since PyTorch takes seconds to load and `--help` and `score` do not need
-# it.
+# Each public name is imported on first use, so that `--help` and `score` do not wait seconds for PyTorch.
 _MODULE_OF = {
     "Answer": "prediction.answer",
     "Evidence": "prediction.evidence",

@@ -317,10 +317,8 @@ def explain_match(
     scales = np.sqrt(encoder.subspaces.scales(weights))
     vector_a, vector_b = case_a.encoded.vectors[0] * scales, case_b.encoded.vectors[0] * scales
     shift = refine(vector_a) if refine else Shift()
-    first, second = (
-        _side(encoder, case_a, scales, shift, vector_b),
-        _side(encoder, case_b, scales, Shift(), shift(vector_a)),
-    )
+    first = _side(encoder, case_a, scales, shift, vector_b)
+    second = _side(encoder, case_b, scales, Shift(), shift(vector_a))
     best = explain(first.best, second.best)
     if not has_cases:  # The maps of two single images have no axis for the images.
         return Match(best, best, (first, second))

@@ -101,10 +101,8 @@ class _Model(nn.Module):
         output = network.with_learners(own := network.pool(features, middle), pixels)
         # A head without attention weighs all positions alike.
         attention = torch.ones_like(features.grid[:, :1]) if output.attention is None else output.attention
-        embedding, appearances = (
-            output.joined(network.subspaces.weights),
-            self.outputs.appearances(output, frozen_features),
-        )
+        embedding = output.joined(network.subspaces.weights)
+        appearances = self.outputs.appearances(output, frozen_features)
         results = [embedding, attention]
         if self.joins:
             weights = self.outputs.gate_scores(own).softmax(dim=0)[:, None]

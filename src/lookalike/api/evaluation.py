@@ -120,7 +120,7 @@ def evaluate(
                 _evaluate_other_data(folder, data_settings(source, options), on, cache, device, report_options)
             )
     if holds_model(folder.path) and not (folder.untrained.exists() or folder.history.exists()):
-        model_folder(folder.path)
+        model_folder(folder.path)  # A run whose training has not finished gets its own error here.
         raise LookalikeError(
             f"The model in {folder.path} has no test split of its own to score. Give labelled images as DATA."
         )

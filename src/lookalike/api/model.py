@@ -214,10 +214,8 @@ class Model:
             The similarity, split into the contributions of each subspace and each region. A notebook shows it as a
                 picture.
         """
-        first, second = (
-            self._case_to_explain(a, "first image"),
-            self._case_to_explain(b, "second image"),
-        )
+        first = self._case_to_explain(a, "first image")
+        second = self._case_to_explain(b, "second image")
         target, hides_names = optional_path(out), bool(self._folder and self._folder.hides_names)
         predictor = self._predictor if self._folder else None
         refine = None

@@ -56,6 +56,7 @@ class _Side:
     from_preview: bool = False
     """Whether the gallery's preview stood in for a file that is missing or has changed."""
     are_sections: np.ndarray | bool = False
+    """(P,): whether each image is a section through a volume, and not one of its stored slices."""
 
     def mapped_image(self, other_vector: np.ndarray, number: int | None) -> tuple[int, Attribution]:
         """Return the number and attribution of the image to map. The default is the slice that adds most."""
@@ -205,8 +206,7 @@ class Queries:
 
         def attribute(number: int) -> Attribution:
             attribution = attribution_of(self._encoder, self._reduced_image(contents, number))
-            # An image enters its case with one gain for each subspace, so its stored vector gives each subspace's
-            # length.
+            # An image enters its case with one gain for each subspace, so its stored vector gives their lengths.
             attribution = attribution.weighted(attribution.subspaces.sums(image_vectors[number] ** 2).tolist())
             return replace(attribution, unplaced=vector - attribution.positions.sum(axis=(0, 1)))
 

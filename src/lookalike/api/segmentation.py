@@ -174,10 +174,8 @@ class Segmentation:
 
             self._run.require_model()
             model, corners = read_description(self._run.model)[0], None if box is None else list(box)
-            outliner, cases = (
-                PromptedOutliner(model.views, self._device, corners, click, click_outside, slice),
-                CaseKind(),
-            )
+            outliner = PromptedOutliner(model.views, self._device, corners, click, click_outside, slice)
+            cases = CaseKind()
         elif slice is not None:
             raise LookalikeError("--slice says where --box or --click lies. Give one of them, or leave it out.")
         else:

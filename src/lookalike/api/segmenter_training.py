@@ -223,10 +223,8 @@ def compare_masks(
     combined_data = with_other_masks(run, config, data, data_options, cache) if data else None
     setup = prepare_comparison(run, request, masks, cache, options.get("device"), combined_data)
     rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, options, train_run)
-    scorer, run_segmenter = (
-        RowScorer(setup, on),
-        open_segmenter(run, options.get("device")) if run.segmenter.exists() else None,
-    )
+    scorer = RowScorer(setup, on)
+    run_segmenter = open_segmenter(run, options.get("device")) if run.segmenter.exists() else None
     if run_segmenter and run_segmenter.description.structures[1:]:
         run_segmenter = None  # The comparison has one foreground.
     with compare_rows(folder, rows, scorer, run_segmenter, options.get("overwrite", False)) as result:

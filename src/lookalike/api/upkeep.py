@@ -62,15 +62,13 @@ def remove(
     cache_dir: str | Path | None,
 ) -> Removal:
     """Erase groups and images from a run and from the cache. `encoder` is None if the run has no model yet."""
-    run.read_manifest()
+    run.read_manifest()  # A folder that is no run is refused before it gets a lock file.
     with locked(run.path, wait=True):
         manifest, gallery = run.read_manifest(), _open_gallery(run, encoder)
         if not (groups or paths or manifest.withdrawing):
             raise LookalikeError("Say what to remove, with --group NAME or --case PATH.")
-        split_cases, unfinished = (
-            list(iter_split_cases(run.split, with_withdrawn=True)),
-            manifest.withdrawing or Withdrawal(),
-        )
+        split_cases = list(iter_split_cases(run.split, with_withdrawn=True))
+        unfinished = manifest.withdrawing or Withdrawal()
         gallery_cases = [] if gallery is None else gallery.cases()
         withdrawal = find_withdrawal(run, groups, paths, gallery_cases, split_cases, manifest.skipped, unfinished)
         warn_of_mixed_groups(withdrawal.groups, ((case.group, case.sources) for case in gallery_cases))
@@ -225,7 +223,7 @@ def remove_from_run(
 
 def relocate(run: RunFolder, folder: Path) -> None:
     """Update the image paths that a run and its gallery store, after the images have been moved to `folder`."""
-    run.read_manifest()
+    run.read_manifest()  # A folder that is no run is refused before it gets a lock file.
     with locked(run.path):
         if paths_being_removed(run.path):
             raise LookalikeError(f"An earlier removal was interrupted. Finish it with `lookalike remove {run.path}`.")

@@ -275,10 +275,8 @@ class Assessment:
             if source:
                 strongest = resized(per_structure(source(pictures, [label] * len(pictures)))[shown], size).amax(dim=0)
                 has_object = label != settings.background_class
-                full_map, proxy = (
-                    strongest.numpy(),
-                    (proxy_masks(strongest, record.threshold, settings.uncertain) * has_object).numpy(),
-                )
+                full_map = strongest.numpy()
+                proxy = (proxy_masks(strongest, record.threshold, settings.uncertain) * has_object).numpy()
             truth = cut_at(0.5)(truths.truth(shown), size) if truths else None
             prediction = segmenter.masks(probabilities[shown], size)
             examples.append(Example(label, image, full_map, proxy, prediction, truth, self._dices.get(row), names))

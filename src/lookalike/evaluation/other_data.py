@@ -130,10 +130,8 @@ def _against_stored_gallery(run: RunFolder, evaluation: Evaluation) -> Metrics:
     renew_if_stale(run, evaluation.encoder)
     stored = EditedGallery(run, evaluation.encoder.identity).select(["label", "group", "digest", "vector"])
     all_cases, count = evaluation.dataset.cases, len(evaluation.rows)
-    queries, pictures = (
-        [all_cases[row] for row in evaluation.rows],
-        {case.digest: case.duplicate_of for case in all_cases},
-    )
+    queries = [all_cases[row] for row in evaluation.rows]
+    pictures = {case.digest: case.duplicate_of for case in all_cases}
     cases = [
         Case(Path(), **record, duplicate_of=pictures.get(record["digest"], ""))
         for record in stored.drop_columns("vector").to_pylist()

@@ -103,7 +103,8 @@ class RunPredictor:
         The first result has no rows. It makes a model that cannot predict raise its error before any image is read.
         """
         encoder = self._encoder.with_image_embeddings() if per_image else self._encoder
-        cases_before, _ = 0, self._gallery_filters  # The gallery opens first, since the graph may still be compiling.
+        _ = self._gallery_filters  # Open the gallery now, while the graph may still be compiling.
+        cases_before = 0
         for encoded in chain([encoder.encode_all([])], _in_chunks(encoder.encode_files(items, skipped))):
             if not per_image:
                 yield self.answer(encoded, level, priors), encoded

@@ -180,10 +180,8 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
         images.keep_readable(dataset)
         _warn_of_skipped(dataset)
     if adds_unlabelled or not dataset.classes():
-        in_a_split, unlabelled = (
-            [case for case in dataset.cases if case.split],
-            [case for case in dataset.cases if not case.split],
-        )
+        in_a_split = [case for case in dataset.cases if case.split]
+        unlabelled = [case for case in dataset.cases if not case.split]
         copies = held_out_among(unlabelled, in_a_split, encoder.views.settings.window, cache)
         rows = np.flatnonzero([not is_held_out(case) and case.path not in copies for case in dataset.cases])
     cases = updating.cases_of(dataset, absolute(settings.source))

@@ -39,8 +39,7 @@ class Overview:
     def shelves(
         self, where: Sequence[str], name: str, by: str | None, clusters: int | None, ids: Sequence[str] = ()
     ) -> tuple[pa.ChunkedArray, dict[str, np.ndarray]]:
-        """Return the ids of the cases that pass the filters, and for each facet the positions of its cases among those
-        ids.
+        """Return the ids of the cases that pass the filters, and the positions of each facet's cases among them.
 
         A facet is one value of the column `by`, or one of `clusters` clusters. A cluster starts with its most typical
         cases. Other facets are in the order of the shown ids, which is effectively random.

@@ -196,9 +196,8 @@ class Searcher:
         vectors = scales * np.stack([refine(vector)(vector) if refine else vector for vector in scaled])
 
         own_cases = self._own_cases(queries) if options.exclude_own_group else [[] for _ in queries]
-        unwanted = [
-            ("group", group) for group in self.groups_named(options.exclude_group)
-        ] + options.refinement.unwanted
+        unwanted = [("group", group) for group in self.groups_named(options.exclude_group)]
+        unwanted += options.refinement.unwanted
         exclusions, keeps_group = [], []
         for query, cases in zip(queries, own_cases, strict=True):
             stored = [query] if isinstance(query, GalleryCase) else [query_case] if query_case else []
@@ -336,8 +335,7 @@ class Searcher:
         return attribution.within(_as_fractions(options.box, picture.size)) if options.box else attribution, []
 
     def _prediction(self, encoded: Encoded, digest: str, options: SearchOptions) -> tuple[Answer | None, list[str]]:
-        """Return the query's prediction if the options ask for one, and a note with the reason if the prediction
-        failed.
+        """Return the query's prediction if the options ask for one, and a note with the reason if it failed.
 
         With `each_class` a failure raises its error instead, since that search depends on the prediction.
         """

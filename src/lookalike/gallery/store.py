@@ -319,11 +319,9 @@ class Gallery:
         replaced: Sequence[str] = (),
         are_new: bool = False,
     ) -> None:
-        """Store the cases in one transaction, replacing any with the same path, and delete the cases with the ids
-        `replaced`.
+        """Store the cases in one transaction, in place of any with the same path or with an id in `replaced`.
 
-        Replacing has to read every stored id. Pass `are_new` to skip that if none of the cases can be in the gallery
-        yet.
+        Replacing has to read every stored id. Pass `are_new` to skip that if no case can be in the gallery yet.
         """
         self.refuse_during_removal()
         if not self.notes["has_readers"]:
@@ -360,9 +358,7 @@ class Gallery:
         self.compact()
 
     def erase(self, ids: Sequence[str]) -> None:
-        """Delete the cases with these ids, and purge the table's files of them and of all cases that were deleted
-        earlier.
-        """
+        """Delete the cases with these ids, and purge the table's files of them and of all earlier deletions."""
         with plain_errors(self.folder):
             if ids:
                 self.table.delete(col("id").isin(ids))

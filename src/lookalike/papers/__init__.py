@@ -1,1 +1,1 @@
-"""Code that only reproduces table VI of the ADSL paper. No other package depends on it."""
+"""Code that only reproduces table VI of the ADSL paper. Only `segment compare` imports it."""

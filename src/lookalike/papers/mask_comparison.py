@@ -300,9 +300,7 @@ class RowScorer:
         return clean if self._is_clean.all() else clean | {"with_leaks": whole}
 
     def _drawn(self, predict: Predict) -> list[list[list[int]]]:
-        """Return the output of `predict` for the example images, as small grids of percentages that can be stored as
-        JSON.
-        """
+        """Return the output of `predict` for the example images, as small grids of percentages for JSON."""
         values = list(predict([image for image, _ in self.examples], self._example_labels)) if self.examples else []
         return [np.rint(100 * at_size(output, _EXAMPLE_SIZE)).astype(int).tolist() for output in values]
 

@@ -59,6 +59,7 @@ class Familiarity:
         return np.linalg.norm((appearances - self.mean) @ self.whitening, axis=1)
 
     def is_unfamiliar(self, appearances: np.ndarray) -> np.ndarray:
+        # The limit is the distance of one ordinary image, which rounding must not push beyond it.
         return self.distances(appearances) > self.limit * (1 + 1e-4)
 
     def write(self, folder: Path) -> None:

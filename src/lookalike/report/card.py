@@ -66,9 +66,8 @@ def write_card(
         tables = [*answer_tables(metrics).values(), *subgroup_tables(metrics), *protocol_tables(metrics)]
         tables += [class_table(metrics)] if "per_class" in metrics else []
         tables += leak_tables(metrics)
-        warnings = [warning for warning in metrics["warnings"] if warning not in metrics["alarms"]] + subgroup_remarks(
-            metrics
-        )
+        warnings = [warning for warning in metrics["warnings"] if warning not in metrics["alarms"]]
+        warnings += subgroup_remarks(metrics)
     else:
         tables = [_validation_table(manifest)] if histories else []
         warnings = [SYNTHETIC] * config.data.synthetic + run.warnings_for_results()

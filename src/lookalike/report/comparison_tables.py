@@ -67,9 +67,8 @@ def _record(row: Row) -> dict[str, Any]:
         record[f"{key}_difference"] = difference["mean"]
         for kind in ("", "corrected_"):
             record[f"{key}_{kind}verdict"] = difference[f"{kind}verdict"]
-            record[f"{key}_{kind}difference_low"], record[f"{key}_{kind}difference_high"] = difference[
-                f"{kind}interval"
-            ]
+            low, high = difference[f"{kind}interval"]
+            record |= {f"{key}_{kind}difference_low": low, f"{key}_{kind}difference_high": high}
     return record | {key: row[key] for key in ("rank", "tied_with_best", "dimensions")}
 
 

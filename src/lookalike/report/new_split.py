@@ -15,10 +15,8 @@ def new_split_command(settings: DataSettings, window: Window | None, hide_names:
 
     A word in capitals stands for a path outside that folder, or for anything that `hide_names` keeps off the page.
     """
-    source, given = (
-        Path(settings.source),
-        settings.model_dump(exclude_defaults=True) | {"hide_names": hide_names or None},
-    )
+    source = Path(settings.source)
+    given = settings.model_dump(exclude_defaults=True) | {"hide_names": hide_names or None}
     words = ["lookalike", "run", "DATA" if hide_names else source.name]
     for option, key in SETTING_KEYS.items():
         name, flag = key.removeprefix("data."), option.replace("_", "-")

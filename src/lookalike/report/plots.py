@@ -41,18 +41,8 @@ _ATTENTION_PLOTS = {
 }
 """The first subspace in each plot of attention, by the plot's name."""
 PLOT_NAMES = (
-    *(
-        "errors",
-        "mistakes",
-        *CURVE_NAMES,
-        "reliability",
-        "answered",
-        "confusion",
-        "tsne",
-        "spectrum",
-        "map",
-        "clusters",
-    ),
+    *("errors", "mistakes", *CURVE_NAMES, "reliability", "answered"),
+    *("confusion", "tsne", "spectrum", "map", "clusters"),
     *("neighbours", "successes", "failures", "evidence", *_ATTENTION_PLOTS, "channels", "training", "subspaces"),
 )
 
@@ -108,10 +98,8 @@ def confusion_matrix(truths: np.ndarray, predictions: np.ndarray, class_names: l
     shares = counts / np.maximum(totals, 1)
 
     lines = [name.split("\n") for name in names]
-    cell, margin = (
-        max(0.33, 0.17 * max(map(len, lines))),
-        0.085 * max(len(line) for name_lines in lines for line in name_lines),
-    )
+    cell = max(0.33, 0.17 * max(map(len, lines)))
+    margin = 0.085 * max(len(line) for name_lines in lines for line in name_lines)
     width, height = (max(2.4, cell * count) + margin for count in counts.shape[::-1])
     figure = Figure(figsize=(width + 1.5, height + 0.6))
     axes = figure.subplots()
