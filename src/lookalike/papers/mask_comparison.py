@@ -354,7 +354,7 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, options: OtherD
     inspect_dataset(given, config.views.window, cache)
     given.check_skipped()
     splits = dict(zip((case.path for case in given.cases), _splits(given, data), strict=True))
-    with muted():  # `with_known_groups` gives the same warnings below.
+    with muted():  # `with_known_groups` gives the same note below.
         trained = SeenCases(run, config, given).trained
     learned = {case.digest for case in trained}
     new = [replace(case, split=OTHER) for case in given.cases if case.digest not in learned]
