@@ -19,6 +19,7 @@ from lookalike.settings import PartSettings, Settings
 
 # Differences in an image's attention that are much smaller than the root of this are rounding errors.
 _LEAST_VARIANCE = 1e-4
+# With `batch_norm`, the head's linear layer starts at this fraction of its usual weights.
 _SMALL_START = 0.05
 
 
@@ -56,6 +57,13 @@ class Pooled:
     """(B, C): each image's pooled features, by which schedules cluster the images."""
     attention: Tensor | None = None
     """(B, 1 or K, h, w): one attention map for all subspaces or one for each, or None if the head has no attention."""
+    _sharpened: Tensor | None = None
+    """(B, 1, h, w): the weights that a gate pooled by, which differ from its attention once it is sharpened."""
+
+    @property
+    def _position_weights(self) -> Tensor | None:
+        """(B, 1 or K, h, w): the weights by which the head pooled the positions, or None if they were equal."""
+        return self.attention if self._sharpened is None else self._sharpened
 
 
 class Head(nn.Module):
@@ -68,7 +76,10 @@ class Head(nn.Module):
     """True if the subspaces share weights, so that each must have ⌊D / K⌋ dimensions."""
     owns_branches = False
     """True if each subspace has its own copy of the trainable stages. The head gets their channels side by side."""
-    _reads_frozen = _has_settled = False
+    _reads_frozen = False
+    """True if the head needs the frozen stages' features in each `FeatureMap`."""
+    _has_settled = False
+    """True from the training step at which the head's attention stops learning."""
 
     def __init__(self, channels: int, sizes: list[int], options: Any) -> None:
         super().__init__()
@@ -110,11 +121,10 @@ class Head(nn.Module):
         """Tell the head the number of the next training step, and the share of the training that is done."""
 
     def _settle(self, batches: Iterable[FeatureMap], labels: Tensor) -> None:
-        """Show the head a sample of the training images and their class numbers, once `_has_settled` is true."""
+        """Show the head a sample of the training images and their class numbers, once `_has_settled` is true.
 
-    def _position_weights(self, features: FeatureMap, attention: Tensor | None) -> Tensor | None:
-        """Return the weights (B, 1 or K, h, w) with which the head pools the positions under its `attention`."""
-        return attention
+        The feature maps hold only the frozen stages' features.
+        """
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return optimiser groups for any parameters that need a separate learning rate or weight decay."""
@@ -158,8 +168,8 @@ class AverageHead(Head):
     def row_layers(self) -> list[nn.Linear]:
         return [self.projection]
 
-    def _project(self, feature: Tensor, attention: Tensor | None = None) -> Pooled:
-        return Pooled(self.projection(self.dropout(self.norm(feature) if self.norm else feature)), feature, attention)
+    def _project(self, feature: Tensor) -> Pooled:
+        return Pooled(self.projection(self.dropout(self.norm(feature) if self.norm else feature)), feature)
 
     def _spread(self, weighted: Tensor) -> Tensor:
         """Return what each position adds to the embedding, if the pooled features are the mean of `weighted`."""
@@ -221,13 +231,13 @@ class GateHead(AverageHead):
 
     def forward(self, features: FeatureMap) -> Pooled:
         attention = self._attention(features)
-        weights = self._position_weights(features, attention).to(attention.dtype)
+        weights = self._sharpen(features, attention)
         # The sum is divided by the number of positions, not by the sum of the attention (ADSL §III-D).
-        feature = (weights.flatten(2) @ features.positions)[:, 0] / features.positions.shape[1]
-        return self._project(feature, attention)
+        feature = (weights.to(attention.dtype).flatten(2) @ features.positions)[:, 0] / features.positions.shape[1]
+        return replace(self._project(feature), attention=attention, _sharpened=weights)
 
     def spread(self, features: FeatureMap) -> Tensor:
-        weights = self._position_weights(features, self._attention(features))
+        weights = self._sharpen(features, self._attention(features))
         return self._spread(weights.flatten(1)[:, :, None] * features.positions)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -251,7 +261,8 @@ class GateHead(AverageHead):
             features, attention = map(torch.cat, zip(*pairs, strict=True))
             self.detectors.fit(features, attention, labels.to(features.device))
 
-    def _position_weights(self, features: FeatureMap, attention: Any) -> Tensor:
+    def _sharpen(self, features: FeatureMap, attention: Tensor) -> Tensor:
+        """Return the weights (B, 1, h, w) to pool by. They are the attention itself unless the gate is sharpened."""
         if not (self.options.sharpness and self._reads_frozen) or (self.training and not self._has_settled):
             return attention
         values = attention.detach().float().flatten(1)

@@ -31,15 +31,15 @@ class Appearance(nn.Module):
         self.register_buffer("mean", torch.zeros(settings.channels))
         self.register_buffer("whitening", torch.zeros(settings.channels, settings.dim))
 
-    def forward(self, positions: Tensor, attention: Tensor | None) -> Tensor:
-        """Return the unnormalised subspace (B, dim), from features (B, N, C) and the attention (B, 1 or K, h, w)."""
+    def forward(self, positions: Tensor, weights: Tensor | None) -> Tensor:
+        """Return the unnormalised subspace (B, dim), from features (B, N, C) and `Output.position_weights`."""
         with torch.autocast(positions.device.type, enabled=False):
-            return (pooled(positions, attention) - self.mean) @ self.whitening
+            return (pooled(positions, weights) - self.mean) @ self.whitening
 
-    def spread(self, positions: Tensor, attention: Tensor | None) -> Tensor:
+    def spread(self, positions: Tensor, weights: Tensor | None) -> Tensor:
         """Return what each position adds to the appearance subspace, as (B, N, dim)."""
         with torch.autocast(positions.device.type, enabled=False):
-            return _position_weights(positions, attention) * (positions.float() - self.mean) @ self.whitening
+            return _normalised(positions, weights) * (positions.float() - self.mean) @ self.whitening
 
     def fit(self, features: np.ndarray, noise: np.ndarray | None = None) -> None:
         """Fit the mean and the whitening to the training images' pooled features (N, C).
@@ -162,10 +162,10 @@ class Network(nn.Module):
         trained = self.trainable.pool(last)
         if self.appearance is None:
             return trained
-        weights = self.trainable.head._position_weights(last, trained.attention)
+        weights = trained.position_weights
         raw = torch.cat([trained.raw, self.appearance(middle, weights)], dim=1)
         output = Output.of(raw, self.own_sizes, trained.feature, trained.attention)
-        return replace(output, middle_mean=middle.float().mean(dim=1))
+        return replace(output, middle_mean=middle.float().mean(dim=1), position_weights=weights)
 
     def add_appearance(self, appearance: Appearance) -> None:
         self.appearance = appearance.to(self.device)
@@ -198,16 +198,16 @@ class ResizedNetwork(nn.Module):
         self.resized = ExactResizing((model_views.height, model_views.width), (views.height, views.width))
 
 
-def pooled(positions: Tensor, attention: Tensor | None) -> Tensor:
-    """Return the mean of the features (B, N, C) over their positions, weighted by any attention, as float32 (B, C)."""
-    return (_position_weights(positions, attention) * positions.float()).sum(dim=1)
+def pooled(positions: Tensor, weights: Tensor | None) -> Tensor:
+    """Return the mean of the features (B, N, C) under any `Output.position_weights`, as float32 (B, C)."""
+    return (_normalised(positions, weights) * positions.float()).sum(dim=1)
 
 
-def _position_weights(positions: Tensor, attention: Tensor | None) -> Tensor:
-    """Return each position's weight (B, N, 1). An image's weights sum to 1, and are equal if there is no attention."""
-    if attention is None:
+def _normalised(positions: Tensor, weights: Tensor | None) -> Tensor:
+    """Return one weight for each position (B, N, 1). An image's weights sum to 1, and are equal if none are given."""
+    if weights is None:
         return torch.ones_like(positions[:, :, :1]).float() / positions.shape[1]
-    weights = attention.float().mean(dim=1).flatten(1)[:, :, None] + 1e-6
+    weights = weights.float().mean(dim=1).flatten(1)[:, :, None] + 1e-6
     return weights / weights.sum(dim=1, keepdim=True)
 
 

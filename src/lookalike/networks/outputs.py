@@ -45,7 +45,8 @@ class NetworkOutputs(nn.Module):
         network, position_outputs = self.network, tuple[Tensor, ...]()
         if positions:
             features = network.features(frozen_features)
-            output, position_outputs = network.pool(*features), position_vectors(network, frozen_features, *features)
+            output = network.pool(*features)
+            position_outputs = position_vectors(network, frozen_features, *features, output.position_weights)
         else:
             output = network.output(frozen_features)
         return output.raw, self.appearances(output, frozen_features), self.gate_scores(output), *position_outputs
@@ -62,8 +63,9 @@ class NetworkOutputs(nn.Module):
         if network.frozen.is_empty:
             return output.feature
         if network.has_channels_last and network.description.backbone.by_blocks:
-            # A model of release 0.1.0 is never `by_blocks`. It takes the last line, whose axes its galleries used.
             return frozen_features.float().mean(dim=(1, 2))
+        # A model of release 0.1.0 is never `by_blocks`. Even with the channels last it must average these axes, as it
+        # did for the appearances in its gallery.
         return frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
 
 

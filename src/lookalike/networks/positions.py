@@ -28,10 +28,13 @@ Arm = tuple[Any, Any, Any]
 """A residual branch of a transformer block: its norm, its attention or MLP, and its layer scale."""
 
 
-def position_vectors(network: Network, inputs: Tensor, features: FeatureMap, middle: Tensor) -> tuple[Tensor, Tensor]:
+def position_vectors(
+    network: Network, inputs: Tensor, features: FeatureMap, middle: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Return each position's vector (B, h, w, D) and the unplaced remainder (B, D), which sum to the raw embedding.
 
     `inputs` is the frozen stages' output, and `features` and `middle` are what `Network.features` returns for it.
+    `weights` are the `Output.position_weights` of those features.
     """
     trainable = network.trainable
     parts = trainable.head.spread(features)
@@ -46,7 +49,6 @@ def position_vectors(network: Network, inputs: Tensor, features: FeatureMap, mid
         shares = trainable.emphasis(shares, shares.sum(dim=1))
         unplaced, parts = shares[:, 0], shares[:, 1:]
     if network.appearance is not None:
-        weights = trainable.head._position_weights(features, trainable.head(features).attention)
         appearance = network.appearance.spread(middle, weights)
         parts, unplaced = (
             torch.cat([parts, appearance], dim=2),
@@ -63,7 +65,9 @@ def position_shares(network: Network, inputs: Tensor) -> Tensor:
     `inputs` is the frozen stages' output, so added learners are left out. Together with any unplaced remainder, a
     subspace's shares sum to 1.
     """
-    (parts, unplaced), sizes = position_vectors(network, inputs, *network.features(inputs)), network.own_sizes
+    (features, middle), sizes = network.features(inputs), network.own_sizes
+    weights = network.trainable.pool(features).position_weights if network.appearance else None
+    parts, unplaced = position_vectors(network, inputs, features, middle, weights)
     raws = (parts.sum(dim=(1, 2)) + unplaced).split(sizes, dim=1)
     pairs = zip(parts.split(sizes, dim=3), raws, strict=True)
     return torch.stack(

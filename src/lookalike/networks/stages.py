@@ -156,6 +156,8 @@ class Output:
     """(B, 1 or K, h, w): the head's attention maps, or None if it has none."""
     middle_mean: Tensor | None = None
     """(B, C): the unweighted mean of the middle features, if the network has an appearance subspace."""
+    position_weights: Tensor | None = None
+    """(B, 1 or K, h, w): the weights by which the head pooled the positions. The appearance subspace uses them too."""
 
     @classmethod
     def of(cls, raw: Tensor, sizes: list[int], feature: Tensor, attention: Tensor | None) -> "Output":
@@ -223,6 +225,13 @@ class TrainableStages(nn.Module):
         last = _side_by_side([first(middle, start=layers), *(branch(inputs) for branch in others)])
         return self._with_frozen(last, inputs), middle
 
+    def frozen_only(self, inputs: Tensor) -> FeatureMap:
+        """Return a transformer's frozen features as a feature map, without running the trainable stages."""
+        first: Branch = self.branches[0]  # type: ignore[assignment]
+        assert first._tokens
+        patches = inputs[:, first._tokens.prefix :]
+        return FeatureMap(patches, first._tokens.grid, _frozen=patches)
+
     def _with_frozen(self, last: FeatureMap, inputs: Tensor) -> FeatureMap:
         """Attach the frozen features to the last feature map, if the head reads them."""
         return replace(last, _frozen=inputs[:, -last.positions.shape[1] :]) if self.head._reads_frozen else last
@@ -238,8 +247,10 @@ class TrainableStages(nn.Module):
             raw = PATCH_SCALE_BESIDE_CLASS_TOKEN * raw + self.class_projection(features.class_token).float()
         if self.emphasis is not None and not self.training:
             raw = self.emphasis(raw[:, None], raw)[:, 0]
-        attention = None if pooled.attention is None else pooled.attention.float()
-        return Output.of(raw, self.sizes, pooled.feature.float(), attention)
+        attention, weights = (
+            None if part is None else part.float() for part in (pooled.attention, pooled._position_weights)
+        )
+        return replace(Output.of(raw, self.sizes, pooled.feature.float(), attention), position_weights=weights)
 
     def image_scores(self, features: Tensor) -> Tensor:
         """Return the gate's score (...) of each image from its pooled features (..., C), or zeros without a gate."""

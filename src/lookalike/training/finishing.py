@@ -172,9 +172,9 @@ def fit_whitening(network: Network, config: Config, batches: _FeatureBatches, ru
     def content_and_appearance(inputs: Tensor) -> list[np.ndarray]:
         with runtime.autocast():
             last, middle = network.features(inputs, layers)
-            attention = network.trainable.head._position_weights(last, network.trainable.head(last).attention)
+            weights = network.trainable.pool(last).position_weights
         content = last.positions.mean(dim=1) if last.class_token is None else last.class_token
-        return [part.float().cpu().numpy() for part in (content, pooled(middle, attention))]
+        return [part.float().cpu().numpy() for part in (content, pooled(middle, weights))]
 
     plain, differences = [], []
     for inputs, views in batches:

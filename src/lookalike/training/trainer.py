@@ -212,15 +212,13 @@ class Trainer(Loop):
         return loss
 
     def _settle_head(self) -> None:
-        """Show the head a sample of the training images. Only a head that uses the sample computes its features."""
+        """Show the head a sample of the training images. The features are read only if the head uses them."""
         labels, views = self.examples.labels, self.features.images.views
         count = min(_IMAGES_FOR_THE_HEAD, _PIXELS_FOR_THE_HEAD // (views.height * views.width))
         rows = evenly_over_classes(count, self.examples.train, labels)
-        batches = (self.trainable.features(inputs.float()) for inputs in self.features.batches(rows))
+        batches = (self.trainable.frozen_only(inputs.float()) for inputs in self.features.batches(rows))
         self._batches.wait()
-        self.trainable.eval()
         self.trainable.head._settle(batches, torch.from_numpy(labels[rows]))
-        self.trainable.train()
         self.process_group.broadcast_tensors(list(self.trainable.head.buffers()))
 
     def _end_round(self, index: int) -> dict[str, Any]:
