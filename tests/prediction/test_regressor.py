@@ -39,6 +39,19 @@ def test_the_interval_covers_new_patients_as_often_as_it_says():
     assert np.mean(covered) == pytest.approx(0.905, abs=0.015)
 
 
+def test_a_useless_learner_does_not_spoil_the_values_of_a_good_one():
+    def cases(count):
+        ages = rng.normal(50, 15, count)
+        good, useless = (ages[:, None] - 50) / 15 + 0.1 * rng.normal(size=(count, 2)), rng.normal(size=(count, 120))
+        return Encoded(np.hstack([good, useless]), rng.normal(size=(count, 2))), np.c_[ages >= 50, ages]
+
+    rng = np.random.default_rng(0)
+    train, val = cases(100), cases(100)
+    together, apart = (Regressor.fit(*train, *val, np.arange(100), kind=KIND, cuts=cuts) for cuts in ((), (2,)))
+    # Two features with a noise of 1.5 years each allow a mean error of 0.85 years.
+    assert -apart.scores.mean() < 1.1 and -together.scores.mean() > 3
+
+
 def test_the_margin_is_the_split_conformal_quantile_and_survives_storage(tmp_path):
     rng = np.random.default_rng(1)
     train, (val, truths, _) = patients(rng, 100), patients(rng, 30)

@@ -53,6 +53,18 @@ def test_otherwise_the_training_is_kept(method, trained, said, table, quick, tmp
     assert said in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("trained", "noise", "said"), [(0.49, np.inf, "did not beat"), (0.51, 0.05, "not clearly beat")]
+)
+def test_for_unseen_classes_a_doubt_favours_the_backbone(trained, noise, said, quick, tmp_path, monkeypatch, capsys):
+    with_scores(monkeypatch, trained, 0.5, noise)
+    lookalike.train(
+        generate(tmp_path / "cases", cases=30), tmp_path / "run", unseen_classes=True, **quick | {"steps": 2}
+    )
+    assert load_network(tmp_path / "run/model").description.method == "untrained"
+    assert said in " ".join(capsys.readouterr().err.split())
+
+
 def test_a_few_images_decide_nothing(quick, tmp_path, monkeypatch, capsys):
     with_scores(monkeypatch, 0, 1, noise=None)
     assert "auto on" in repr(

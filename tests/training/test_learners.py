@@ -219,6 +219,16 @@ def test_start_from_continues_each_learner(run, table, options, is_named, chosen
     torch.testing.assert_close(dict(after.named_parameters()), dict(before.named_parameters()), rtol=0, atol=1e-6)
 
 
+def test_start_from_keeps_the_learners_dimensions_after_an_earlier_one_has_lost_a_learner(run, tmp_path):
+    """The first --start-from leaves out a dropped learner, so appearance has more dimensions than the others."""
+    network = load_network(run / "model")
+    network.add_learners(network.description.learners[:1], [network.learners[0].network])
+    save_network(network, tmp_path / "model")
+    assert network.subspaces.sizes == [16, 24]
+    plan = planned({"start_from": str(tmp_path / "model"), "data": {"source": str(tmp_path)}})
+    assert [part.network.first_sizes for part in (plan, *plan.learners)] == [[8], [8]]
+
+
 def test_validation_drops_a_learner_that_adds_nothing_and_weights_one_that_helps():
     rng, classes = np.random.default_rng(0), np.arange(300) % 3
     dataset = Dataset([Case(f"{row}.png", str(label)) for row, label in enumerate(classes)])
