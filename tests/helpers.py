@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from scipy.ndimage import gaussian_filter
 
-from lookalike.config.plan import resolve
+from lookalike.config.plan import resolve_length, resolve_model
 from lookalike.config.request import make_request
 from lookalike.config.rules import DataSummary
 from lookalike.data.reading import read_dataset
@@ -126,7 +126,9 @@ def summary(classes="ab", train=100, val=10, side=300):
 def planned(overrides, data=None):
     """The plan for a CPU."""
     request = make_request({"data": {"source": "."}, "budget": {"steps": 1}} | overrides)
-    return resolve(request, data or summary(), Runtime(torch.device("cpu"), "float32"))
+    data, runtime = data or summary(), Runtime(torch.device("cpu"), "float32")
+    plan = resolve_model(request, data, runtime)
+    return resolve_length(plan, plan.networks(), data, runtime, seconds_spent=0, evaluates=False, uncached_share=1)
 
 
 def network_for(overrides, classes="ab"):

@@ -1,6 +1,7 @@
 """Schedules, which decide when subspaces are added and which images each subspace trains on.
 
-As in the DCML and ADSL papers, a subspace that trains on one cluster of the images is called a learner.
+As in the DCML and ADSL papers, a subspace that trains on one cluster of the images is called a learner here. That is
+not one of a model's added learners, which are whole networks.
 """
 
 import math

@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score, jaccard_score
 
 from lookalike.io.mask_folders import Masks
 from lookalike.io.masks import UnusableMask, read_mask
-from lookalike.metrics.overlap import THRESHOLDS, dice, dice_by_threshold, overlap_metrics
+from lookalike.metrics.overlap import THRESHOLDS, dice, dice_of, overlap_by_threshold, overlap_metrics
 from lookalike.segment.simple import best_rules, otsu
 
 SHAPE = np.zeros((40, 60), bool)
@@ -140,7 +140,7 @@ def test_dice_and_iou_agree_with_scikit_learn(seed, share):
     rng = np.random.default_rng(seed)
     values, truth = rng.integers(45, size=(5, 7)) / 50, rng.random((5, 7)) < share
     expected = [f1_score(truth.ravel(), values.ravel() > level, zero_division=1) for level in THRESHOLDS]
-    assert dice_by_threshold(values, truth) == pytest.approx(expected)
+    assert dice_of(overlap_by_threshold(values, truth)) == pytest.approx(expected)
     metrics = overlap_metrics([dice(values > 0.5, truth)], np.zeros(1))
     assert metrics["iou"] == pytest.approx(jaccard_score(truth.ravel(), values.ravel() > 0.5, zero_division=1))
 

@@ -31,6 +31,7 @@ def cases_of(name, groups, many=True, tiling=None):
         (cases_of("a.png", "ppq"), "stack_id", "the column Patient ID", "3 stacks of 20 slices from 2 patients"),
         (cases_of("a", "ppq"), "series", "DICOM's StudyInstanceUID", "3 series of 20 images from 2 studies"),
         (cases_of("a.nii.gz", "p"), None, "DICOM's PatientID", "1 volume of 20 slices from 1 patient"),
+        (cases_of("a.nhdr", "p"), None, "DICOM's PatientID", "1 volume of 20 slices from 1 patient"),
         (cases_of("a.svs", "pq", tiling=Tiling()), None, "the slide", "2 slides of 20 tiles"),
         (cases_of("a", "ppq"), "folder", "the file names", "3 cases of 20 images from 2 groups"),
         (cases_of("a.png", "ppq", False), None, "the column lesion_id", "3 images from 2 lesions"),

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lookalike.errors import LookalikeError
-from lookalike.storage.label_log import LABEL_EDITS, LabelLog
+from lookalike.storage.cache import LABEL_EDITS
+from lookalike.storage.label_log import LabelLog
 
 WRITER = """
 import pathlib, sys

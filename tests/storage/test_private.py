@@ -8,8 +8,8 @@ import pytest
 
 import lookalike
 from lookalike.storage.atomic import atomic_path, private_folder, write_text
-from lookalike.storage.cache import Cache
-from lookalike.storage.label_log import LABEL_EDITS, LabelLog
+from lookalike.storage.cache import LABEL_EDITS, Cache
+from lookalike.storage.label_log import LabelLog
 
 
 @pytest.fixture(autouse=True)

@@ -29,14 +29,12 @@ from lookalike.cache.records import (
     warn_of_no_room,
 )
 from lookalike.console import progress_bar
-from lookalike.data.cases import CaseFiles, as_case_files, files_of
+from lookalike.data.cases import CaseFiles, as_case_files, files_of, lost_images_warning
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.planes import VolumeFacts, facts_of_volumes, open_as_seen
 from lookalike.data.stacks import Stacks
 from lookalike.data.views import Views
-from lookalike.errors import counted
 from lookalike.io.archives import file_of
-from lookalike.io.faults import is_intact_non_image
 from lookalike.io.pictures import digest_of, in_parallel, read_picture
 from lookalike.io.reader import READER_VERSION, Decoded, Size, UnreadableImage
 from lookalike.storage.cache import Cache, key_of, source_of
@@ -260,9 +258,8 @@ class ImageCache:
     def keep_readable(self, dataset: Dataset) -> None:
         """Drop the unreadable cases from the data set, so that its rows match the cache's, and set their digests."""
         dataset.set_digests(self.digests, self.unreadable)
-        skipped = (pair for listing in self._reader.listings for pair in listing.skipped)
-        if lost := [f"{Path(name).name} ({reason})" for name, reason in skipped if not is_intact_non_image(reason)]:
-            dataset.warn(f"{counted(len(lost), 'image')} could not be read. A case is used without such images.", lost)
+        if warning := lost_images_warning(pair for listing in self._reader.listings for pair in listing.skipped):
+            dataset.warn(*warning)
 
 
 class _FileImages(ReadableRecords):

@@ -15,9 +15,9 @@ from lookalike.settings import updated
 
 _PAPER_BACKBONE, _PAPER_BACKBONE_RETRAINED = "resnet50.tv_in1k", "resnet50.a1_in1k"
 _BACKBONE_RATE_SHARE, _LAYER_DECAY = 0.2, 0.8
-# For a model that is not trained, the frozen stages end at this fraction of the used stages, which is where the
-# appearance subspace reads its features.
-_DEPTH_OF_APPEARANCE = 0.6
+# The appearance subspace reads its features at this fraction of the backbone's used stages. Earlier features carry too
+# little information, and later features are too specialised to the training classes.
+APPEARANCE_DEPTH = 0.6
 
 
 def choose_backbone(request: Config) -> tuple[str, Source]:
@@ -82,7 +82,8 @@ def frozen_stages(request: Config, used: int, tuned_share: float) -> int:
     if request.backbone.frozen is not None:
         return request.backbone.frozen
     if not request.trains:
-        return min(round(_DEPTH_OF_APPEARANCE * used), used - 1)
+        # The cached features are then those that the appearance subspace reads.
+        return min(round(APPEARANCE_DEPTH * used), used - 1)
     return used - max(1, round(tuned_share * used)) if request.backbone.pretrained else 0
 
 

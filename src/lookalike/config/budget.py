@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lookalike.config.effort import Speeds, measure_speeds
-from lookalike.config.learners import LEARNER_ROUNDS
+from lookalike.config.learners import LEARNER_ROUNDS, STEPS_WORTH_A_ROUND
 from lookalike.config.rules import DataSummary
 from lookalike.config.settings import BudgetSettings, Config
 from lookalike.console import duration
@@ -18,7 +18,7 @@ from lookalike.schedules import SCHEDULES
 from lookalike.settings import updated
 
 _IMAGES_PER_CASE, _IMAGES_OF_A_BATCH_OF_CASES, _FEWEST_CLASSES_IN_A_BATCH = 8, 128, 4
-# The appearance subspace is fitted on at most 2,000 images, and a round validates on at most 10,000 cases.
+# The appearance subspace is fitted on at most this many images, and a round validates on at most this many cases.
 IMAGES_FOR_APPEARANCE, MOST_VALIDATED = 2000, 10_000
 _SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_STEPS = 0.18, 0.52
 # Some time always goes to augmented views, because without them a model soon memorises the images of rare classes.
@@ -37,7 +37,7 @@ _MOST_EPOCHS = 100
 _MOST_STEPS_OF_THE_FIRST, _SHARE_OF_THE_FIRST, _SHARE_FOR_VIEWS_OF_THE_FIRST = 500, 0.2, 0.03
 # On a CPU, a graph takes about this share of the time that PyTorch takes.
 _GRAPH_SHARE, _SECONDS_FOR_A_LEARNERS_GRAPH = 0.8, 10
-_FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
+_FEWEST_ROUNDS, _MOST_ROUNDS = 12, 40
 # A static schedule changes nothing between rounds, so it needs fewer rounds and less time for validation.
 _STATIC_SCHEDULE_ROUNDS, _STATIC_SCHEDULE_FEWEST_ROUNDS, _STATIC_SCHEDULE_VALIDATION_SHARE = 8, 4, 0.02
 # A cell is one of the trainings in a comparison.
@@ -86,7 +86,7 @@ def choose_budget(
     seconds_spent: float,
     evaluates: bool,
     uncached_share: float,
-    learners: Sequence[Speeds] = (),
+    learners: Sequence[Speeds],
 ) -> tuple[BudgetSettings, Costs | None, list[str]]:
     """Choose the number of steps, rounds and cached augmented views of a training.
 
@@ -95,7 +95,7 @@ def choose_budget(
     """
     asked, train, batch = request.budget, data.train, request.batch.images
     most_steps = min(_MOST_EPOCHS * math.ceil(train / batch), _MOST_STEPS_OF_THE_FIRST if learners else math.inf)
-    steps = sum(asked.round_steps or ()) or _asked_steps(request, data) or int(most_steps)
+    steps = sum(asked.round_steps or ()) or asked.asked_steps(train, batch) or int(most_steps)
     views, rounds = steps * batch / train / _DRAWS_PER_EXTRA_VIEW, _usual_rounds(request, data, steps)
     costs, warnings = None, []
 
@@ -207,7 +207,7 @@ def choose_comparison_steps(
     request: Config, network: Description, data: DataSummary, runtime: Runtime, cells: int
 ) -> tuple[int, list[str]]:
     """Return the number of steps for each of the `cells` trainings of a comparison, and any warnings."""
-    budget, steps = request.budget, _asked_steps(request, data)
+    budget, steps = request.budget, request.budget.asked_steps(data.train, request.batch.images)
     if not (budget.is_timed and budget.minutes):
         return steps or sum(budget.round_steps or ()), []
     speeds = measure_speeds(build_network(network, None), runtime, training=True)
@@ -219,11 +219,6 @@ def choose_comparison_steps(
     )
     limit = max(affordable, _FEWEST_STEPS_OF_A_CELL)
     return min(steps or limit, limit), [warning] * (affordable < _FEWEST_STEPS_OF_A_CELL)
-
-
-def _asked_steps(request: Config, data: DataSummary) -> int | None:
-    by_epochs = (request.budget.epochs or 0) * math.ceil(data.train / request.batch.images)
-    return min(filter(None, (request.budget.steps, by_epochs)), default=None)
 
 
 def _fewest_rounds(request: Config) -> int | None:
@@ -240,11 +235,11 @@ def _usual_rounds(request: Config, data: DataSummary, steps: int) -> int:
     if request.recipe == "paper":
         return epochs
     if (fewest := _fewest_rounds(request)) is None:
-        return min(_STATIC_SCHEDULE_ROUNDS, max(steps // _STEPS_WORTH_A_ROUND, epochs))
+        return min(_STATIC_SCHEDULE_ROUNDS, max(steps // STEPS_WORTH_A_ROUND, epochs))
     # A round should train on three times as many images as it validates on, but the schedule's minimum number of rounds
     # comes first, because a plateau takes several rounds to show.
     affordable = min(max(steps * request.batch.images // (3 * val), fewest), _MOST_ROUNDS)
-    return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))
+    return min(affordable, max(steps // STEPS_WORTH_A_ROUND, epochs))
 
 
 def _evaluation_seconds(

@@ -27,7 +27,8 @@ _FEWEST_DIMS = 16
 # One network that trains for longer than this grows overconfident, and further time is better spent on another learner.
 _MOST_EPOCHS, _LEAST_OF_MOST_STEPS = 12, 400
 # Validating a deep network is slow, so there is only one round for each of the sizes that its images grow through.
-LEARNER_ROUNDS, _STEPS_WORTH_A_ROUND = 3, 10
+LEARNER_ROUNDS = 3
+STEPS_WORTH_A_ROUND = 10
 _FROZEN_SHARE, _FIRST_IMAGE_SCALE, _WARM_UP = 0.25, 0.7, 0.08
 # The learning rate of the last stage as a share of the head's rate, and of the first trained stage as a share of that.
 _CONVOLUTION_RATE_SHARE, _TRANSFORMER_RATE_SHARE, _FIRST_STAGE_RATE_SHARE = 0.4, 0.2, 0.36
@@ -86,8 +87,7 @@ def most_steps(training_images: int) -> int:
 
 def with_length(learner: LearnerSettings, asked: BudgetSettings, training_images: int) -> LearnerSettings:
     """Return the learner's settings with its number of steps filled in, from the budget that the user asked for."""
-    by_epochs = (asked.epochs or 0) * math.ceil(training_images / LEARNER_BATCH)
-    asked_steps = min(filter(None, (asked.steps, by_epochs)), default=None)
+    asked_steps = asked.asked_steps(training_images, LEARNER_BATCH)
     return updated(learner, steps=learner.steps or asked_steps or most_steps(training_images))
 
 
@@ -128,7 +128,7 @@ def learner_config(config: Config, number: int, architecture: Architecture, stag
         config.budget,
         epochs=None,
         steps=learner.steps,
-        rounds=len(learner.round_steps or ()) or max(1, min(LEARNER_ROUNDS, learner.steps // _STEPS_WORTH_A_ROUND)),
+        rounds=len(learner.round_steps or ()) or max(1, min(LEARNER_ROUNDS, learner.steps // STEPS_WORTH_A_ROUND)),
         round_steps=learner.round_steps,
         extra_views=0,
         live_views=True,

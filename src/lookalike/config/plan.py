@@ -98,20 +98,14 @@ class Plan:
         return choose_runtime(self.config.hardware.device, self.config.hardware.precision)
 
 
-def resolve(request: Config, data: DataSummary, runtime: Runtime) -> Plan:
-    """Return the complete plan for a training that starts now, assuming that no features are cached yet."""
-    plan = resolve_model(request, data, runtime)
-    return resolve_length(plan, plan.networks(), data, runtime)
-
-
 def resolve_length(
     plan: Plan,
     networks: Networks,
     data: DataSummary,
     runtime: Runtime,
-    seconds_spent: float = 0,
-    evaluates: bool = False,
-    uncached_share: float = 1,
+    seconds_spent: float,
+    evaluates: bool,
+    uncached_share: float,
 ) -> Plan:
     """Complete a plan from `resolve_model` with the training's length and the schedule's options.
 

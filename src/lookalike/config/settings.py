@@ -1,5 +1,6 @@
 """The classes that hold all the settings of a run, and the reading and writing of its `config.toml`."""
 
+import math
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -79,6 +80,11 @@ class BudgetSettings(Settings):
     def is_timed(self) -> bool:
         """Whether the clock limits the training, which is so if `minutes` is set and `round_steps` is not."""
         return self.minutes is not None and not self.round_steps
+
+    def asked_steps(self, training_images: int, batch_images: int) -> int | None:
+        """Return the lower of the limits that `steps` and `epochs` set, in steps, or None if neither is set."""
+        by_epochs = (self.epochs or 0) * math.ceil(training_images / batch_images)
+        return min(filter(None, (self.steps, by_epochs)), default=None)
 
     def image_scale(self, round_number: int) -> float:
         """Return the factor by which the sides of live views are reduced in a round, which is counted from 0."""

@@ -7,7 +7,7 @@ gives its `CaseImages`, in which each image is decoded only when it is asked for
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
 from functools import partial
@@ -265,10 +265,8 @@ class CaseImages:
         images = map(read, self.parts) if self.is_sequential else in_parallel(read, self.parts)
         for part, result in zip(self.parts, images, strict=True):
             if isinstance(result, str):
-                self.skipped[str(part.path.with_name(part.name))], lost = (
-                    result,
-                    lost + (not is_intact_non_image(result)),
-                )
+                self.skipped[str(part.path.with_name(part.name))] = result
+                lost += not is_intact_non_image(result)
             usable += isinstance(result, Image.Image)
             yield result if isinstance(result, Image.Image) else None
         for start, volume in self.volumes:
@@ -282,14 +280,24 @@ class CaseImages:
         """Warn of the case's faults and unreadable images. Call this after the images have been read."""
         for fault in self.faults:
             warn(Message(f"In a case, {fault}.", [self.stack.name]))
-        if lost := [f"{Path(name).name} ({why})" for name, why in self.skipped.items() if not is_intact_non_image(why)]:
-            warn(Message(f"{counted(len(lost), 'image')} could not be read. A case is used without such images.", lost))
+        if warning := lost_images_warning(self.skipped.items()):
+            warn(Message(*warning))
 
     def _refusal(self, lost: int, total: int) -> UnreadableImage:
         reason = next(iter(sorted(self.skipped.values(), key=is_intact_non_image)), "it is blank")
         return UnreadableImage(
             self.stack.path, f"{lost} of its {total} images are lost, as {reason}" if lost and total > 1 else reason
         )
+
+
+def lost_images_warning(skipped: Iterable[tuple[str, str]]) -> tuple[str, list[str]] | None:
+    """Return the text and the names of a warning about the damaged images of cases, or None if there are none.
+
+    `skipped` holds the name of each file or image that was left out, with the reason.
+    """
+    lost = [f"{Path(name).name} ({reason})" for name, reason in skipped if not is_intact_non_image(reason)]
+    text = f"{counted(len(lost), 'image')} could not be read. A case is used without such images."
+    return (text, lost) if lost else None
 
 
 def open_case(files: CaseFiles) -> CaseImages:

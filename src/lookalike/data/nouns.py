@@ -99,12 +99,14 @@ def group_noun(grouped_by: str) -> str:
 
 
 def _case_and_image(case: "Case", joined_by: str) -> tuple[str, str]:
+    from lookalike.io.reader import VOLUME_SUFFIXES  # Imported late, since `--help` must not load NumPy.
+
     if not case.images:
         return "image", "image"
     if word := next((word for word in re.findall("[a-z]+", joined_by.casefold()) if word in _CASE_WORDS), None):
         return word, _CASE_WORDS[word]
     if joined_by:
         return "case", "image"
-    if case.path.name.casefold().endswith((".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")):
+    if case.path.name.casefold().endswith(VOLUME_SUFFIXES):
         return "volume", "slice"
     return ("slide", "tile") if getattr(case.input, "tiling", None) else ("case", "image")

@@ -31,17 +31,14 @@ def check_classes(dataset: Dataset, source: str) -> None:
     counts = Counter(dataset.memberships()[1].tolist())
     suggest_grades(dataset)
     dataset.kind.check_for_training([case.label for case in dataset.cases], source)
-    if len(counts) < 2 and dataset.inner_folder:
-        raise LookalikeError(
-            f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: "
-            f"if the class folders lie deeper, give {dataset.inner_folder} as DATA."
-        )
     if len(counts) < 2:
-        raise LookalikeError(
-            f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: "
-            "give a folder with one subfolder per class, or a table and its --label column. "
+        fix = (
+            f"if the class folders lie deeper, give {dataset.inner_folder} as DATA."
+            if dataset.inner_folder
+            else "give a folder with one subfolder per class, or a table and its --label column. "
             "To search without classes, pass --method untrained."
         )
+        raise LookalikeError(f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: {fix}")
     if single := sorted(label for label, count in counts.items() if count == 1):
         if len(counts) - len(single) < 2:
             raise LookalikeError(

@@ -167,9 +167,9 @@ class Encoder:
         no_rows = np.empty((0, self.subspaces.dim), np.float32)
         return np.concatenate([no_rows, *(batch.vectors for batch in self.encode_files(paths, skipped))])
 
-    def encode_all(self, paths: Sequence[CaseInput], skipped: dict[str, str] | None = None) -> Encoded:
+    def encode_all(self, paths: Sequence[CaseInput]) -> Encoded:
         """Read and embed images and cases, and return all their embeddings together."""
-        if batches := list(self.encode_files(paths, skipped)):
+        if batches := list(self.encode_files(paths)):
             return Encoded.joining(batches)
         # A blank image is embedded only so that the empty arrays get the right numbers of columns.
         return self.encode_images([Image.new("RGB", (1, 1))])[:0]
@@ -185,7 +185,7 @@ class Encoder:
 
         The network's outputs are cached for each image, and are pooled into cases when they are read.
         """
-        starts = np.concatenate([[0], np.cumsum(np.diff(images.starts)[rows])])
+        starts = np.concatenate([[0], np.cumsum(images.counts(rows))])
         settings = ["image outputs", self.identity, READER_VERSION, self.backend.precision]
         keys = (key_of(images.image_digests[number]) for number in images.numbers(rows))
         records = Records(cache, "embeddings", settings, keys)

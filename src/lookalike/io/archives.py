@@ -23,6 +23,7 @@ import numpy as np
 from lookalike.errors import LookalikeError
 from lookalike.io.faults import MOST_ARCHIVE_ROWS, PastLimit, stop_if_passing, temporary_copy
 from lookalike.io.slides import is_tile
+from lookalike.io.stamps import file_stamp
 from lookalike.io.video import is_frame_path
 
 _MEMBER = re.compile(r"(train|val|test)_(\d+)")
@@ -53,9 +54,9 @@ def member_pixels(path: Path) -> np.ndarray | None:
 
     The shape is (H, W, C) for an image, and (D, H, W, 1) for a volume.
     """
-    (split, row), status = path.name.split("_"), path.parent.stat()
+    split, row = path.name.split("_")
     with _reading:
-        images = _unpacked_images(path.parent, split, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        images = _unpacked_images(path.parent, split, file_stamp(path.parent))
         if images is None or int(row) >= images.shape[0]:
             return None
         images.file.seek(int(row) * (size := math.prod(images.shape[1:])))

@@ -21,7 +21,7 @@ from PIL import Image
 from lookalike.console import warn
 from lookalike.errors import Message
 from lookalike.io.faults import MAX_PIXELS, MOST_FRAMES, budget, check_frames, stop_if_passing
-from lookalike.io.formats import tiff
+from lookalike.io.formats import DICOM_MARK_ENDS, tiff
 from lookalike.io.formats.pillow import open_header
 from lookalike.io.raster import Refused, Size, Unsupported, Window, in_each_window, on_white
 from lookalike.io.reader import (
@@ -42,7 +42,7 @@ from lookalike.settings import Settings, parse_settings
 ONE_IMAGE, FRAMES, VIDEO, SLIDE = "one image", "frames", "video", "slide"
 HUGE_TIFF = "huge TIFF"
 """The layout of a tiled TIFF that comes from no known scanner, but is so large that it must be read as a slide."""
-_HEAD_BYTES, _SIGNATURE_BYTES, _PNG_DEPTH_AT = 2**16, 132, 24
+_HEAD_BYTES, _PNG_DEPTH_AT = 2**16, 24
 _MAY_BE_ANIMATED = re.compile(rb"GIF8|\x89PNG|RIFF....WEBPVP8X|....ftyp", re.DOTALL)
 # These patterns match the DICOM element Rows, and NumberOfFrames with any value but 1, in explicit or implicit little
 # endian.
@@ -114,7 +114,7 @@ def _layout_in(stream: BinaryIO, asks_for_tiles: bool) -> str:
 
     The first bytes decide for most files, because parsing every header in a large folder would take minutes.
     """
-    start = stream.read(_SIGNATURE_BYTES)
+    start = stream.read(DICOM_MARK_ENDS)
     if container_of(start):
         return VIDEO
     if is_dicom(start):
@@ -210,7 +210,7 @@ def _opened_frames(image: AnyImage) -> Iterator[_FrameReader]:
         return
     assert isinstance(source, Source)
     with opened(source) as stream:
-        start = stream.read(_SIGNATURE_BYTES)
+        start = stream.read(DICOM_MARK_ENDS)
         stream.seek(0)
         if is_dicom(start):
             yield _dicom_frames(stream)

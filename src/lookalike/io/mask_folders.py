@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.errors import LookalikeError, some_of
-from lookalike.io.files import MASK_ENDING, absolute, walk, without_suffix
+from lookalike.io.files import absolute, walk, without_suffix
 from lookalike.io.masks import Regions, UnusableMask, read_regions
 from lookalike.io.reader import PICTURE_SUFFIXES
-from lookalike.io.sidecars import is_sidecar_folder
+from lookalike.io.sidecars import MASK_ENDING, is_sidecar_folder
 from lookalike.io.volume_files import is_volume_file, study_and_sequence
 
 _MOST_FOLDERS_WITH_A_NAME = 100

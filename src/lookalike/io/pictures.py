@@ -19,6 +19,7 @@ from lookalike.io.faults import budget, stop_if_passing
 from lookalike.io.frames import FRAMES, Frames, layout_of
 from lookalike.io.raster import Window
 from lookalike.io.reader import AnyImage, HeldImage, Size, Source, UnreadableImage, decode_stream, opened, whole_image
+from lookalike.io.stamps import file_stamp
 from lookalike.io.video import seconds_of
 
 S = TypeVar("S")
@@ -134,10 +135,9 @@ def _tasks(paths: Sequence[S]) -> Iterator[list[S]]:
 
 
 def stamp(path: Path) -> list[int]:
-    """Return a file's size and time stamps, which change whenever the file does. For a missing file, return `[]`."""
+    """Return the `file_stamp` of the file that holds an image, or `[]` if that file is missing."""
     try:
-        status = file_of(path).stat()
+        return list(file_stamp(file_of(path)))
     except OSError as error:
         stop_if_passing(error, path)
         return []
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

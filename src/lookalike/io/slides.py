@@ -36,6 +36,7 @@ from lookalike.io.faults import (
 )
 from lookalike.io.formats import tiff
 from lookalike.io.raster import Refused, Unsupported, on_white
+from lookalike.io.stamps import file_stamp
 
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".bif", ".scn", ".qptiff", ".mrxs", ".vms", ".vmu", ".svslide", ".czi")
 DEFAULT_TILE_SIZE, DEFAULT_MICRONS = 224, 0.5
@@ -109,8 +110,7 @@ class Slide:
     """A whole-slide image. `size` is its width and height at full resolution."""
 
     def __init__(self, path: Path) -> None:
-        status = path.stat()
-        self.path, self._stamp = path, (status.st_size, status.st_mtime_ns)
+        self.path, self._stamp = path, file_stamp(path)
         self._opened = _cached_slide(path, self._stamp)
         self.size, self._downsamples = self._opened.size, self._opened.downsamples
         self.microns = self._opened.microns
@@ -213,7 +213,7 @@ def _is_tissue(pixels: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(_OPEN_SLIDES)
-def _cached_slide(path: Path, stamp: tuple[int, int]) -> _OpenSlide:
+def _cached_slide(path: Path, stamp: tuple[int, ...]) -> _OpenSlide:
     """Open a slide. `stamp` is only part of the cache key, so that a changed file is opened again."""
     try:
         file = _open(path)

@@ -27,6 +27,7 @@ from lookalike.errors import Message
 from lookalike.io.faults import MAX_PIXELS, MOST_FRAMES, PassingFault, PastLimit, budget, check_size
 from lookalike.io.formats import DICOM_MARK_ENDS
 from lookalike.io.raster import Refused, Unsupported, upright
+from lookalike.io.stamps import file_stamp
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm")
 DEFAULT_FRAMES_PER_SECOND = 5.0
@@ -89,8 +90,7 @@ def is_frame_path(path: Path) -> bool:
 
 def frame_content(frame: Path) -> bytes:
     """Read a frame, and return it as the bytes of a Netpbm file. These bytes depend only on the frame's pixels."""
-    status = frame.parent.stat()
-    video = _cached_video(frame.parent, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    video = _cached_video(frame.parent, file_stamp(frame.parent))
     image = video.read(round(1000 * (seconds_of(frame) or 0)))
     return b"P6 %d %d 255\n" % image.size + image.tobytes()
 

@@ -14,11 +14,6 @@ def dice(predicted: np.ndarray, truth: np.ndarray) -> float:
     return float(dice_of(overlap(predicted, truth)))
 
 
-def dice_by_threshold(values: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """Return the Dice score of the mask `values > t` against `truth`, for each threshold t in `THRESHOLDS`."""
-    return dice_of(overlap_by_threshold(values, truth))
-
-
 def overlap(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """Return three counts of pixels: those in both masks, in the predicted mask and in the true mask.
 

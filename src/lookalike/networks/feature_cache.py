@@ -79,15 +79,22 @@ class FeatureCache:
         The views must be all evaluation views or all augmented views. Training then draws from them, even if the cache
         has no room and they must be computed each time.
         """
-        self._store(self._image_views(views), title)
+        if self._frozen.is_empty:
+            return
+        views = self._image_views(views)
+        added = np.column_stack([views, np.full(len(views), len(self._record_sets)), np.arange(len(views))])
+        self._record_sets.append(self._filled(views, title))
+        stored = np.concatenate([self._stored, added], dtype=np.int32)
+        self._stored = stored[np.lexsort((stored[:, 1], stored[:, 0]))]
+        self._starts = np.searchsorted(self._stored[:, 0], np.arange(len(self._starts)))
 
-    def draw_augmented(self, chances: np.ndarray | None, live: bool) -> None:
+    def draw_augmented(self, chances: np.ndarray, live: bool) -> None:
         """Set how the method `training` chooses augmented views.
 
         `chances` gives each row's probability of getting a stored augmented view instead of its evaluation view. With
-        `live`, every view is augmented anew, and `chances` is not needed.
+        `live`, every view is augmented anew, and `chances` has no effect.
         """
-        self._chances = None if chances is None else np.repeat(chances, np.diff(self.images.starts))
+        self._chances = np.repeat(chances, np.diff(self.images.starts))
         self._live = live
 
     def shrink_augmented(self, scale: float, multiple: int) -> None:
@@ -152,15 +159,6 @@ class FeatureCache:
         """Expand views of cases into the views of all their images."""
         rows, view_numbers = views.T
         return np.column_stack([self.images.numbers(rows), np.repeat(view_numbers, self.images.counts(rows))])
-
-    def _store(self, views: np.ndarray, title: str) -> None:
-        if self._frozen.is_empty:
-            return
-        added = np.column_stack([views, np.full(len(views), len(self._record_sets)), np.arange(len(views))])
-        self._record_sets.append(self._filled(views, title))
-        stored = np.concatenate([self._stored, added], dtype=np.int32)
-        self._stored = stored[np.lexsort((stored[:, 1], stored[:, 0]))]
-        self._starts = np.searchsorted(self._stored[:, 0], np.arange(len(self._starts)))
 
     def _view_counts(self, numbers: np.ndarray) -> np.ndarray:
         """Return how many views of each of these images are stored."""

@@ -116,8 +116,7 @@ def with_shuffled_labels(embeddings: Tensor, relations: Relations) -> Triplets:
 
 
 def class_shared(embeddings: Tensor, relations: Relations) -> Triplets:
-    """Return triplets of three different classes, with the positive and the negative sampled by distance (DiVA eq.
-    3)."""
+    """Return triplets of three different classes, whose partners are sampled by distance (DiVA eq. 3)."""
     _, is_negative = relations.partners()
     weights = _inverse_density(embeddings)
     negatives = draw(weights, is_negative)

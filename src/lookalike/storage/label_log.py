@@ -18,8 +18,7 @@ from filelock import FileLock
 
 from lookalike.errors import LookalikeError, Message
 from lookalike.storage.atomic import make_private, write_bytes
-from lookalike.storage.cache import LABEL_EDITS as LABEL_EDITS
-from lookalike.storage.cache import cache_holding
+from lookalike.storage.cache import LABEL_EDITS, cache_holding
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
 

@@ -70,7 +70,7 @@ class Manifest:
     skipped: dict[str, str] = field(default_factory=dict)
     """A map from each file that could not be read to the reason why."""
     label_kind: Json = field(default_factory=dict)
-    """The kind of the data's labels (classes, findings or grades), as the JSON form of `LabelKind`."""
+    """The kind of the data's labels, in the form that `LabelKind.stored` gives."""
     grouped_by: str = ""
     """Where the groups came from, such as "the column lesion_id". It is empty if there are no groups."""
     without_label: int = 0

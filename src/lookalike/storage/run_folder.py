@@ -17,8 +17,7 @@ from platformdirs import user_cache_path
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError, without_names
 from lookalike.storage.atomic import RUN_MARKER, is_unfinished, private_folder, remove, write_bytes, write_text
-from lookalike.storage.cache import MASK_EDITS, Cache
-from lookalike.storage.label_log import LABEL_EDITS
+from lookalike.storage.cache import LABEL_EDITS, MASK_EDITS, Cache
 from lookalike.storage.manifest import Manifest
 from lookalike.storage.versions import read_json, write_json
 

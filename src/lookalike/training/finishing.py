@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 
 from lookalike.cache.images import ImageCache, images_of
 from lookalike.cache.survey import survey
+from lookalike.config.backbone import APPEARANCE_DEPTH
 from lookalike.config.budget import IMAGES_FOR_APPEARANCE
 from lookalike.config.rules import appearance_dim
 from lookalike.config.settings import Config
@@ -41,9 +42,6 @@ from lookalike.training.trainer import history_metrics, in_words, score_name, va
 _FEWEST_GROUPS = 20
 # A 95% confidence interval reaches this many standard errors to each side.
 _STANDARD_ERRORS = 1.96
-# The appearance subspace reads its features at this fraction of the backbone's used stages. Earlier features carry too
-# little information, and later features are too specialised to the training classes.
-_APPEARANCE_DEPTH = 0.6
 # A covariance is estimated only from at least this many images, or pairs of views of an image.
 _FEWEST_IMAGES, _FEWEST_PAIRS = 8, 100
 # Two levels of the mean similarity between images under the untrained backbone. Below the first level the embedding
@@ -99,8 +97,7 @@ class Fallback:
         the validation split need not carry over to others.
         """
         fitting, rows = self._fitting, self._fitting.examples.val
-        trained, history = learners.networks[0], learners.histories[0]
-        after = validation_score(learners.metrics or history[best_round(history)].metrics)
+        trained, after = learners.networks[0], validation_score(learners.kept_metrics)
         before = validation_score(self.metrics)
         if fitting.folds:
             summary = fitting.folds.summarise(fitting.networks_of_folds)
@@ -221,7 +218,7 @@ def _appearance_layer_count(network: Network) -> int:
     used, frozen = network.description.backbone.stage or 0, network.description.backbone.frozen or 0
     if 2 * frozen >= used or not network.is_divisible:
         return 0
-    return 1 + math.ceil(_APPEARANCE_DEPTH * used) - len(network.frozen.layers)
+    return 1 + math.ceil(APPEARANCE_DEPTH * used) - len(network.frozen.layers)
 
 
 def finish(

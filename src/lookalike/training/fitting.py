@@ -185,8 +185,6 @@ class Fitting:
         order = np.argsort([self.features.images.digests[row] for row in rows], kind="stable")
         rows, labels, chances = rows[order], examples.labels[rows[order]], np.zeros(len(examples.labels))
         views = views_by_class(rows, labels, rates[order], count)
-        # Every class is augmented equally often, so that the network cannot tell an image's class from its being
-        # cropped.
         chances[rows] = equal_chances(rows, labels, views)
         self.features.store(views, "Features of augmented views")
         self.features.draw_augmented(chances, bool(config.budget.live_views))

@@ -44,6 +44,11 @@ class Trained:
     metrics: dict[str, float] | None = None
     """The validation metrics of `vectors`."""
 
+    @property
+    def kept_metrics(self) -> dict[str, float]:
+        """The validation metrics of the learners together, or of the first one's best round if it is alone."""
+        return self.metrics or self.histories[0][best_round(self.histories[0])].metrics
+
     def join(self, plan: Plan) -> None:
         """Add the other learners to the first one's network. A learner that was never trained gets no weight."""
         learners = [
@@ -61,7 +66,7 @@ def train_learners(first: Fitting, run: RunFolder, started: float, checkpoint: d
     trained, ranks, vectors = Trained([network], [history], started), first.features.process_group, [first.validated]
     truth, groups = first.examples.truth[first.examples.val], first.examples.groups[first.examples.val]
     for plan in first.plan.learners:
-        before = validation_score(trained.metrics or history[best_round(history)].metrics)
+        before = validation_score(trained.kept_metrics)
         if before > 1 - _LEAST_GAIN:
             note("The validation score leaves no room for a gain, so no further learner is trained.")
             break

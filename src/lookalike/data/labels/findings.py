@@ -11,7 +11,6 @@ from scipy.special import expit, logit
 from lookalike.console import note, warn
 from lookalike.data.labels.classes import Classes
 from lookalike.data.labels.kind import (
-    ORDERINGS,
     UNKNOWN,
     WITHOUT,
     FindFrames,
@@ -30,6 +29,7 @@ from lookalike.data.labels.text import (
     folded,
     means_none,
 )
+from lookalike.data.quantities import ORDERINGS
 from lookalike.errors import LookalikeError, Message, counted, some_of
 
 _TERMS = {

@@ -9,9 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from lookalike.data.labels.kind import ORDERINGS, LabelKind, Labels, TableRules, register_kind
+from lookalike.data.labels.kind import LabelKind, Labels, TableRules, register_kind
 from lookalike.data.labels.reporting import Baseline, Wording
 from lookalike.data.labels.text import folded
+from lookalike.data.quantities import ORDERINGS
 from lookalike.errors import LookalikeError, Message, some_of
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")

@@ -19,7 +19,6 @@ from scipy.special import softmax
 
 from lookalike.data.labels.reporting import Baseline, Wording
 from lookalike.data.labels.text import folded, means_absence
-from lookalike.data.quantities import ORDERINGS as ORDERINGS
 from lookalike.errors import LookalikeError, Message, some_of
 
 UNKNOWN = -1
@@ -93,7 +92,7 @@ class LabelKind(ABC):
     predicts_classes: ClassVar[bool] = True
     """Whether a prediction names the model's classes. If it does not, they serve only for training and browsing."""
     loss: ClassVar[str] = "cross_entropy"
-    """The name of the loss that compares logits with `targets`, as it is listed in `objectives.relations`."""
+    """The name of the loss that compares logits with `targets`, as it is listed in `objectives/base.py`."""
     search_metric: ClassVar[str] = "ndcg_at_10"
     """The key of the main metric of search quality for this kind of label."""
     relevance_metrics: ClassVar[tuple[str, ...]] = ("ndcg_at_10",)

@@ -18,11 +18,11 @@ from lookalike.io.raster import DERIVED_CAPTURE, Raster, Refused, Window, bands_
 warnings.filterwarnings("ignore", category=UserWarning, module="pydicom")
 
 
-def read_dicom(stream: BinaryIO, window: Window | None, index: int | None = None) -> Raster:
-    """Read one frame of a DICOM file for display, by default the middle frame. No other frame is decoded."""
+def read_dicom(stream: BinaryIO, window: Window | None) -> Raster:
+    """Read the middle frame of a DICOM file for display. No other frame is decoded."""
     file = read_tags(stream)
     try:
-        return replace(frame_raster(file, file.frames // 2 if index is None else index, window), derived=file.derived)
+        return replace(frame_raster(file, file.frames // 2, window), derived=file.derived)
     except Exception as error:
         stop_if_passing(error, Path())
         if file.derived:

@@ -23,6 +23,7 @@ from lookalike.io.faults import NO_PIXELS, NOT_AN_IMAGE, stop_if_passing
 from lookalike.io.formats import DICOM_MARK_ENDS, is_dicom
 from lookalike.io.formats.tiff import SIDE_PICTURE
 from lookalike.io.raster import Refused
+from lookalike.io.stamps import file_stamp
 
 _BYTES_IN_A_PIECE = 2**20
 
@@ -239,10 +240,7 @@ def levels_of(file: Path) -> list[Path]:
 
 def _slide_level(file: Path) -> tuple[str, int]:
     """Return the series UID and the width of a DICOM slide's level, or `("", 0)` for any other file."""
-    if not file.is_file():
-        return "", 0
-    status = file.stat()
-    return _read_slide_level(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _read_slide_level(file, file_stamp(file)) if file.is_file() else ("", 0)
 
 
 @lru_cache(_REMEMBERED_FILES)

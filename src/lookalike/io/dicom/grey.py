@@ -22,7 +22,7 @@ Span = tuple[float, float]
 _WORD = 2**16
 _DISCRETE, _LINEAR, _INDIRECT = range(3)
 
-Mapping = Callable[[np.ndarray], np.ndarray]
+_Transform = Callable[[np.ndarray], np.ndarray]
 # In these SOP classes, the modality table converts back to X-ray intensity, for measurements. The stored values are the
 # right values to display.
 _SHOWN_AS_STORED = (
@@ -141,7 +141,7 @@ def grey_curve(frame: Frame, file: DicomFile, index: int, window: Window | None)
     modality, padding = _modality_transform(frame, file, index), _padding_range(frame, file)
 
     def is_padding(stored: np.ndarray) -> np.ndarray:
-        return (stored >= padding[0]) & (stored <= padding[1]) if padding else np.zeros(stored.shape, bool)
+        return _within(stored, padding) if padding else np.zeros(stored.shape, bool)
 
     def values() -> Iterator[np.ndarray]:
         return map(modality, split(frame.stored))
@@ -182,7 +182,7 @@ def measured_values(frame: Frame, file: DicomFile, index: int) -> np.ndarray:
 def padding_in(frame: Frame, file: DicomFile) -> np.ndarray | None:
     """Return which pixels of a frame are padding, or None if the file declares no padding."""
     padding = _padding_range(frame, file)
-    return (frame.stored >= padding[0]) & (frame.stored <= padding[1]) if padding else None
+    return _within(frame.stored, padding) if padding else None
 
 
 def states_window(tags: Dataset, index: int) -> bool:
@@ -196,11 +196,15 @@ def is_inverted(file: DicomFile) -> bool:
     return file.tags.PhotometricInterpretation == "MONOCHROME1" or file.tags.get("PresentationLUTShape") == "INVERSE"
 
 
+def _within(values: np.ndarray, span: Span) -> np.ndarray:
+    return (values >= span[0]) & (values <= span[1])
+
+
 def _lies_above(values: np.ndarray, image: Span | None) -> bool:
     return image is None or bool(values.min() > image[1])
 
 
-def _modality_transform(frame: Frame, file: DicomFile, index: int) -> Mapping:
+def _modality_transform(frame: Frame, file: DicomFile, index: int) -> _Transform:
     """Return the function from a frame's stored values to its modality's units, by look-up table or by rescaling."""
     as_stored = file.sop_class in _SHOWN_AS_STORED
     tags = Dataset() if as_stored else tags_of_frame(file.tags, index, "PixelValueTransformation")

@@ -16,7 +16,10 @@ from lookalike.io.formats import jpeg, jpeg2000, pillow, tiff
 from lookalike.io.raster import Raster, Refused
 
 DICOM_MARK_ENDS = 132
-"""The number of bytes to read in order to see DICOM's `DICM` marker, which follows a preamble of 128 bytes."""
+"""The number of bytes to read in order to see DICOM's `DICM` marker, which follows a preamble of 128 bytes.
+
+Every other format's signature is shorter.
+"""
 # This matches the first tag of a DICOM file without a preamble. A TGA file with an id of 2 or 8 bytes starts the same
 # way, but has zeros where a DICOM tag has its length.
 _FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\0(?![\x02\x03\x0a\x0b]\0{5}).\0|\0\x08\0", re.DOTALL)
@@ -39,7 +42,7 @@ class Format:
 FORMATS = (
     Format("JPEG", ".jpg .jpeg .jpe .jfif .mpo", rb"\xff\xd8", jpeg.read),
     Format("PNG", ".png .apng", rb"\x89PNG", pillow.read_png),
-    Format("TIFF", ".tif .tiff .btf", rb"II[*+]\0|MM\0[*+]", tiff.read),
+    Format("TIFF", ".tif .tiff .btf", tiff.SIGNATURE, tiff.read),
     Format("JPEG2000", ".jp2 .j2k .j2c .jpc .jpf .jpx .jph", jpeg2000.SIGNATURE, jpeg2000.read),
     Format("PPM", ".pbm .pgm .ppm .pnm .pfm", rb"P[2356]\s", pillow.read_netpbm),
     Format("AVIF", ".avif .avifs", rb"....ftyp(avi[fs]|m(if|sf)1.{4,40}avi[fs])", pillow.read_avif),
@@ -65,7 +68,6 @@ FORMATS = (
     # TGA has no signature, so it is tried last.
     Format("TGA", ".tga"),
 )
-_SIGNATURE_LENGTH = 132
 
 
 def is_dicom(start: bytes) -> bool:
@@ -77,7 +79,7 @@ def is_dicom(start: bytes) -> bool:
 def open_picture(stream: BinaryIO) -> Raster | Image.Image:
     """Return the file's values as a `Raster`, or else an 8-bit Pillow image, which may not be decoded yet."""
     stream.seek(0)
-    start = stream.read(_SIGNATURE_LENGTH)
+    start = stream.read(DICOM_MARK_ENDS)
     if not start:
         raise Refused("the file is empty")
     stream.seek(0)
