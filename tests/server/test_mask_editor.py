@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 from PIL import Image
 from playwright.sync_api import expect
 from visiting import Network, check_accessibility, drag, get, rest, results, search_by
+from volumes import as_nifti
 
 import lookalike
 from lookalike.data.split_file import read_split
@@ -167,6 +168,40 @@ def test_a_mask_is_corrected_accepted_and_undone_on_the_page(run, serve, visit):
     assert get(address, f"cases/{first}/mask")["origin"] == "predicted"
     page.click("#done .undo")
     expect(page.locator("#accepted-status")).to_contain_text("1 mask accepted")
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_box_is_carried_through_the_slices_and_accepted_at_once(tmp_path, quick, serve, visit):
+    slices, rows, columns = np.indices((9, 32, 64))
+    (tmp_path / "data").mkdir()
+    for number in range(3):
+        ball = (3 * (slices - 4)) ** 2 + (rows - 16) ** 2 + ((columns - 32) / 2) ** 2 < (8 + number) ** 2
+        noise = np.random.default_rng(number).normal(size=ball.shape)
+        as_nifti(np.float32(100 - 80 * ball + noise)).to_filename(tmp_path / f"data/{number}.nii")
+    run, case = lookalike.run(tmp_path / "data", tmp_path / "run", **quick).path, case_id(tmp_path / "data/0.nii")
+    page = visit(f"{(address := serve(run, edit=True))}#outline={case}&image=5")
+
+    def areas():
+        return [int(decoded(get(address, f"cases/{case}/mask", number=number)).sum()) for number in range(9)]
+
+    page.get_by_role("button", name="Accept as empty").click()
+    expect(page.locator("#done")).to_contain_text("The mask is accepted.")
+    expect(page.locator("#carry")).to_be_disabled()
+    page.locator("#outlined canvas").first.press("PageUp")
+    expect(page.locator("#mask-origin")).to_contain_text("no mask yet")
+    drag(page, page.locator("#outlined canvas").first, (0.32, 0.15), (0.68, 0.85))
+    page.click("#carry")
+    expect(page.locator("#done")).to_contain_text("from slice 3 to 7.")
+    assert not any(areas())
+    # The slice that was accepted as empty stays so.
+    page.get_by_role("button", name="Accept 4 changed slices").click()
+    expect(page.locator("#done")).to_contain_text("4 masks are accepted.")
+    found = areas()
+    assert [area > 0 for area in found] == [number in (2, 3, 4, 6) for number in range(9)]
+    assert found[2] / found[4] == pytest.approx(1 - (6 / 8) ** 2, abs=0.08)
+    page.click("#done .undo")
+    expect(page.locator("#done")).to_contain_text("4 masks are no longer accepted.")
+    assert not any(areas())
 
 
 def test_the_page_searches_by_the_masks_as_the_command_does(segmented_run, serve, visit):

@@ -6,8 +6,10 @@ import re
 
 import numpy as np
 import pytest
+from helpers import scene
 from PIL import Image
 from playwright.sync_api import expect
+from videos import write_video
 from visiting import (
     Network,
     check_accessibility,
@@ -16,6 +18,7 @@ from visiting import (
     enter,
     get,
     give,
+    is_uncovered,
     names,
     parameters,
     rest,
@@ -28,6 +31,7 @@ from visiting import (
 )
 
 import lookalike
+from lookalike.data.split_file import read_split
 from lookalike.gallery.store import case_id
 
 
@@ -187,9 +191,11 @@ def test_a_volume_is_cut_in_three_planes(visit, of_scans, scans):
 
 def test_a_slide_has_a_scale_an_overview_and_its_matches_marked(visit, of_scans, scans):
     page = visit(of_scans + search_by(scans.parent / "tiles/a.svs/tile_32_32_32_32") + "&k=40")
-    found, written = results(page, 18), written_on_pictures(page)
+    results(page, 18)
+    found = [one.get_attribute("title") for one in page.locator("#neighbours .open").all()]
+    written = written_on_pictures(page)
     expect(page.locator("#results-status")).to_contain_text("leaving out the query\u2019s own slide")
-    page.locator("#neighbours .open", has_text="b.svs at 0, 0").click()
+    page.locator("#neighbours .open", has_text=re.compile(r"b.svs.*x\s0, y\s0")).click()
     expect(page.locator("#sum")).to_contain_text("Similarity")
     page.locator("#side-b").get_by_text("Fit").click()
     page.mouse.click(*within(stage(page, "side-b"), 0.6, 0.5))
@@ -209,6 +215,31 @@ def test_a_slide_has_a_scale_an_overview_and_its_matches_marked(visit, of_scans,
     assert view[:2] == pytest.approx([0, 0], abs=0.1) and view[3] < 48
     assert np.abs(pixels(page, "case") - whole).mean() > 5 and written().endswith("2 µm")
     assert get(of_scans, "cases", name="c.svs")["shelves"][0]["cases"][0]["kind"] == "slide"
+
+
+def test_a_frame_opens_in_its_video_and_stays_the_case(visit, serve, own_run, tmp_path):
+    write_video(tmp_path / "videos/exam.mp4", [scene(seed, (96, 64)) for seed in range(4)], rate=5)
+    lookalike.load(own_run).index(tmp_path / "videos")
+    page = visit(f"{serve(own_run)}#by=none&name=exam")
+    page.get_by_label("Enlarge exam.mp4, frame at 0.2 s").click()
+    expect(caption := page.locator("#case figcaption")).to_contain_text("exam.mp4 Frame at 0.2 s (2 of 4)")
+    stage(page, "case").press("PageDown")
+    expect(caption).to_contain_text("exam.mp4 Frame at 0.4 s (3 of 4)")
+    expect(page.locator("#case .caveat")).to_contain_text("another frame")
+    page.click("#case .best")
+    expect(caption).to_contain_text("Frame at 0.2 s")
+    expect(page.locator("#case .caveat")).to_be_empty()
+
+
+def test_a_training_image_is_flagged_and_the_tray_hides_no_button(visit, address, clinic):
+    query = next(case for case in read_split(clinic / "split.csv").cases if case.split == "train")
+    page = visit(address + search_by(query.path), width=390)
+    expect(page.locator("#cautions")).to_contain_text("trained on this very image")
+    expect(page.locator("#cautions")).to_be_in_viewport()
+    page.locator("#neighbours .tick input").first.check()
+    assert is_uncovered(page.locator("#neighbours .actions button").nth(2))
+    page.evaluate("scrollTo(0, 1e6)")
+    assert is_uncovered(page.locator("#refine summary"))
 
 
 def test_what_is_saved_at_once_is_what_the_screen_then_shows(visit, address, clinic, pictures):

@@ -1,7 +1,7 @@
 """Masks from a box or from clicks: on one image, carried through a volume's slices, and to sharpen a rough map."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 from PIL import Image
@@ -10,8 +10,8 @@ from scipy.special import expit
 
 from lookalike.console import note
 from lookalike.data.views import Box, Views, ViewSettings
-from lookalike.errors import LookalikeError, counted
-from lookalike.io.masks import at_size
+from lookalike.errors import LookalikeError, Message, counted
+from lookalike.io.masks import at_size, mask_at_size
 from lookalike.io.pictures import Picture
 from lookalike.io.reader import UnreadableImage
 from lookalike.segment.prediction import Outliner
@@ -19,7 +19,7 @@ from lookalike.segment.sam import SIDE, Embedding, Prompt, Sam, require_sam
 from lookalike.segment.slices import Slices, is_blank
 from lookalike.settings import updated
 
-_MARGIN_OF_A_CARRIED_BOX = 0.05
+_GRID, _MARGIN_OF_A_CARRIED_BOX = (SIDE // 2, SIDE // 2), 0.05
 # An object has ended if its mask jumps, grows suddenly, or loses most of the contrast that it had to its surroundings.
 _LEAST_SHARE_ON_THE_LAST_MASK, _LEAST_SHARE_OF_CONTRAST, _RING = 0.6, 0.4, 4
 _MOST_PIECES, _LEAST_SHARE_OF_A_PIECE, _LEAST_SHARE_OF_A_REMAINDER = 3, 0.1, 0.2
@@ -110,27 +110,69 @@ class PromptedOutliner(Outliner):
             image = slices.image(index)
         except UnreadableImage:
             return None
-        if not last.any() or is_blank(image):
-            return None
-        mask = (probabilities := self._outline(image, Prompt(box_around(last, _MARGIN_OF_A_CARRIED_BOX)))) > 0.5
-        if (
-            not mask.any()
-            or (mask & ndimage.binary_dilation(last, iterations=2)).sum() < _LEAST_SHARE_ON_THE_LAST_MASK * mask.sum()
-        ):
-            return None
-        return (
-            probabilities
-            if _contrast(image, mask) @ contrast >= _LEAST_SHARE_OF_CONTRAST * contrast @ contrast
-            else None
-        )
+        return _followed(partial(self._outline, image), image, last, contrast)
 
     def _outline(self, image: Image.Image, prompt: Prompt) -> np.ndarray:
         return probabilities_of(self._sam.outline(self._sam.embed(image), prompt), prompt)
 
 
+def _followed(
+    outline: Callable[[Prompt], np.ndarray], image: Image.Image, last: np.ndarray, contrast: np.ndarray
+) -> np.ndarray | None:
+    """Return the probabilities in `image` of the object whose mask was `last` a slice before, or None if it has ended.
+
+    `outline` gives a prompt's probabilities in this image, and `contrast` is the object's contrast in its first slice.
+    """
+    if not last.any() or is_blank(image):
+        return None
+    mask = (probabilities := outline(Prompt(box_around(last, _MARGIN_OF_A_CARRIED_BOX)))) > 0.5
+    on_the_last = (mask & ndimage.binary_dilation(last, iterations=2)).sum()
+    if not mask.any() or on_the_last < _LEAST_SHARE_ON_THE_LAST_MASK * mask.sum():
+        return None
+    stands_out = _contrast(image, mask) @ contrast >= _LEAST_SHARE_OF_CONTRAST * contrast @ contrast
+    return probabilities if stands_out else None
+
+
+def carried(
+    sam: Sam,
+    embedding: Embedding,
+    image: Image.Image,
+    mask: np.ndarray,
+    last: np.ndarray,
+    start: tuple[Image.Image, np.ndarray],
+) -> np.ndarray | None:
+    """Carry an object into one more slice, whose boolean mask (H, W) is `mask` so far.
+
+    `last` is the object's mask in the slice before, and `start` the image and the object's mask where it was outlined.
+    The result (2, H, W) is the slice's mask with the object in place of the pieces that it touches, and the object
+    alone. It is None if the object has ended.
+    """
+
+    def outline(prompt: Prompt) -> np.ndarray:
+        return probabilities_of(sam.outline(embedding, prompt), prompt)
+
+    contrast = _contrast(start[0], mask_at_size(start[1], _GRID))
+    if (probabilities := _followed(outline, image, mask_at_size(last, _GRID), contrast)) is None:
+        return None
+    if not (found := at_size(probabilities, mask.shape) > 0.5).any():
+        return None
+    pieces = ndimage.label(mask)[0]
+    return np.stack([found | (mask & ~np.isin(pieces, pieces[found])), found])
+
+
+def main_piece(mask: np.ndarray, box: Box | None) -> np.ndarray:
+    """Return the piece of a boolean mask that has the most pixels in the box, or else in the whole image."""
+    pieces, (height, width) = ndimage.label(mask)[0], mask.shape
+    left, top, right, bottom = (np.array(box or (0, 0, 1, 1)) * (width, height, width, height)).astype(int)
+    areas = np.bincount(pieces[top : bottom + 1, left : right + 1].ravel())[1:]
+    if not areas.any():
+        raise LookalikeError(Message("There is nothing to carry. Outline the object on this slice first."))
+    return np.asarray(pieces == areas.argmax() + 1)
+
+
 def probabilities_of(logits: np.ndarray, prompt: Prompt) -> np.ndarray:
     """Turn SAM's logits into probabilities on a finer grid, without any specks that lie wholly outside the box."""
-    values = expit(at_size(logits, (SIDE // 2, SIDE // 2)))
+    values = expit(at_size(logits, _GRID))
     if prompt.box and not prompt.clicks:
         left, top, right, bottom = (round(edge * len(values)) for edge in prompt.box)
         pieces = ndimage.label(values > 0.5)[0]

@@ -20,19 +20,20 @@ from lookalike.gallery.store import GalleryCase
 from lookalike.io.mask_writing import colour_of
 from lookalike.io.pictures import picture_of
 from lookalike.io.raster import Window
-from lookalike.io.reader import decode, reading
+from lookalike.io.reader import UnreadableImage, decode, reading
 from lookalike.io.structures import label_values
 from lookalike.segment.accepted import LONGEST_SIDE, RunLengths, RunMasks, run_lengths
 from lookalike.segment.prediction import MaskPredictor
-from lookalike.segment.prompts import corrected
+from lookalike.segment.prompts import carried, corrected, main_piece
 from lookalike.segment.sam import Embedding, Prompt, Sam, sam_is_installed
 from lookalike.server import schemas
+from lookalike.server.label_editing import Undone
 from lookalike.server.lookup import Lookup
 from lookalike.storage.label_log import Edit
 from lookalike.storage.mask_log import learned_from, split_mask_key
 
 _SECONDS_OF_CHECKING, _CASES_AT_ONCE, _SLICES_CHECKED = 1.5, 8, 12
-_EMBEDDINGS_KEPT, _MOST_UNDONE = 4, 20
+_EMBEDDINGS_KEPT = 4
 
 
 class MaskEditing:
@@ -42,7 +43,7 @@ class MaskEditing:
         self._lookup, self._files, self._masks, searcher = lookup, files, masks, lookup.searcher
         self._gallery, self._model, self._run = searcher.gallery, searcher.encoder.description, searcher.run
         self._memo, self._embedding = Memo(), lru_cache(_EMBEDDINGS_KEPT)(self._embed)
-        self._undone: dict[int, Edit] = {}
+        self._undone = Undone()
 
     def summary(self, page: schemas.Page) -> schemas.MaskEdits:
         edits = self._masks.log.edits()[::-1]
@@ -73,6 +74,17 @@ class MaskEditing:
         embedding = self._embedding(case_id, case.digest, view.number, view.window)
         return run_lengths(corrected(self._sam(), embedding, asked.decoded()[0], prompt)[None])
 
+    def carry(self, case_id: str, view: schemas.ImageInView, asked: schemas.Carrying) -> RunLengths | None:
+        case, (mask, at_start, *last) = self._lookup.case(case_id), asked.decoded()
+        first, piece = self._image(case, asked.start, view.window), main_piece(at_start, asked.box)
+        try:
+            image = self._image(case, view.number, view.window)
+        except UnreadableImage:
+            return None
+        embedding = self._embedding(case_id, case.digest, view.number, view.window)
+        found = carried(self._sam(), embedding, image, mask, last[0] if last else piece, (first, piece))
+        return None if found is None else run_lengths(found)
+
     def accept(self, case_id: str, number: int, new: schemas.NewMask) -> schemas.MaskEdit:
         case, structures = self._lookup.case(case_id), self._masks.structures()
         if not case.digest:
@@ -86,9 +98,7 @@ class MaskEditing:
         return self._described([self._masks.accept(case.digest, number, new, structures)])[0]
 
     def undo(self, number: int) -> schemas.MaskEdit:
-        edit = self._masks.log.undo(number)
-        self._undone = dict([*self._undone.items(), (number, edit)][-_MOST_UNDONE:])
-        return self._described([edit])[0]
+        return self._described([self._undone.keep(self._masks.log.undo(number))])[0]
 
     def redo(self, number: int) -> schemas.MaskEdit:
         edit = self._undone.pop(number, None)

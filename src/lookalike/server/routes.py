@@ -245,6 +245,16 @@ def add_mask_routes(app: FastAPI, workers: Workers, uploads: Uploads) -> None:
         asked = _parsed(schemas.Correction, request, content)
         return await workers.sam(lambda service: service.mask_editing.correct(case_id, view, asked))
 
+    @app.post("/api/cases/{case_id}/carry", **_takes_json(schemas.Carrying))
+    async def carry(
+        request: Request, content: Annotated[bytes, body], case_id: str, view: Annotated[schemas.ImageInView, Query()]
+    ) -> RunLengths | None:
+        """Carry an object into the slice `number`. Return that slice's new mask and the object alone, or null if the
+        object has ended.
+        """
+        asked = _parsed(schemas.Carrying, request, content)
+        return await workers.sam(lambda service: service.mask_editing.carry(case_id, view, asked))
+
 
 def add_label_routes(app: FastAPI, workers: Workers, uploads: Uploads) -> None:
     @app.get("/api/labels")

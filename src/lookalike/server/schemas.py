@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, Json
+from pydantic import BaseModel, ConfigDict, Field, Json, NonNegativeInt
 
 from lookalike.config.options import DEFAULT_LEVEL
 from lookalike.data.views import Box
@@ -204,8 +204,7 @@ class Decision(BaseModel):
 class Predicted(BaseModel):
     predicted: str | None = Field(
         description="The likeliest class, or all classes found in a clip, joined by |. It is null for an image that is "
-        "unlike "
-        "the training images."
+        "unlike the training images."
     )
     probabilities: dict[str, float]
     differential: list[str] = Field(description="The classes that cannot be ruled out, the likeliest first.")
@@ -494,6 +493,20 @@ class Correction(RunLengths):
     box: tuple[_Fraction, _Fraction, _Fraction, _Fraction] | None = None
     clicks: list[tuple[_Fraction, _Fraction, bool]] = Field(
         [], max_length=100, description="Each click's x and y, and whether it lies inside the object."
+    )
+
+
+class Carrying(RunLengths):
+    """An object to carry into one more slice, as masks of one structure.
+
+    `runs` holds the mask that this slice has so far, and the mask of the slice `start`. From the second step on, it
+    also holds the object in the slice before, as the last step returned it.
+    """
+
+    runs: list[list[NonNegativeInt]] = Field(min_length=2, max_length=3)
+    start: int = Field(ge=0, description="The number of the image on which the object was outlined.")
+    box: tuple[_Fraction, _Fraction, _Fraction, _Fraction] | None = Field(
+        None, description="The box on that image. Without one, the mask's largest piece is carried."
     )
 
 

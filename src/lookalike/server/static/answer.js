@@ -10,7 +10,7 @@ import { QUERY } from "./query.js";
 export const LEVEL = 0.9;
 const ROWS_IN_SIGHT = { phone: 3, fewest: 4, most: 7 }, MOST_NAMED = 10, MOST_RANGES = 5;
 
-const isCaution = (note) => note.startsWith("Do not rely");
+const isCaution = (note) => ["Do not rely", "The model was trained on this very image"].some((opening) => note.startsWith(opening));
 const hint = (text) => text && element("p", { className: "hint" }, text);
 const heading = (title, text) => element("div", { className: "bar" }, element("h2", { id: "answer-title" }, title), hint(text));
 
@@ -62,12 +62,15 @@ function framesInWords(frames) {
   return (shown.length ? `The model sees ${shown.join(", and ")}.` : `Nothing stands out in the ${frames.count} frames.`) + unfamiliar;
 }
 
+/** The notes that must be read before the prediction itself. */
+const cautions = ({ notes }) => notes.some(isCaution) && element("p", { id: "cautions", className: "warning" }, notes.filter(isCaution).join(" "));
+
 /**
- * The notes on how far to trust the prediction. A phone folds them away to keep the results in sight, except for the
- * warnings that the model is unreliable or not calibrated.
+ * The notes on how far to trust the prediction, without its cautions. A phone folds them away to keep the results in
+ * sight, under a line that says if the model is not calibrated.
  */
-function basis(notes) {
-  if (notes.some(isCaution)) return element("div", {}, element("p", { className: "warning" }, notes.filter(isCaution).join(" ")), basis(notes.filter((note) => !isCaution(note))));
+function basis(all) {
+  const notes = all.filter((note) => !isCaution(note));
   const title = notes.some((note) => note.includes("not calibrated")) ? `${hasNumbers() ? "This value is" : "These probabilities are"} not calibrated` : "How far to trust this";
   return element("details", { className: "basis", open: !isNarrow() }, element("summary", { key: "basis" }, title), hint(notes.join(" ")));
 }
@@ -98,7 +101,7 @@ function decision(answer) {
 
 const withoutPrediction = (answer) => (answer.operating_point ? [heading("No prediction"), decision(answer)] : []);
 
-const likeliestFirst = ({ probabilities }) => Object.keys(probabilities).sort((a, b) => probabilities[b] - probabilities[a]);
+export const likeliestFirst = ({ probabilities }) => Object.keys(probabilities).sort((a, b) => probabilities[b] - probabilities[a]);
 
 /** All classes in one list, the likeliest first. The end of a long list is folded, under a line that says what it holds. */
 function classList(search) {
@@ -110,16 +113,18 @@ function classList(search) {
   const ruledOut = !alsoPossible.length ? "" : alsoPossible.length < folded.length ? `, of which ${alsoPossible.length} cannot be ruled out` : ", which cannot be ruled out";
   const foldedTitle = `${folded.length} less likely ${folded.length > 1 ? `${noun}${hasFindings() ? "s" : "es"}` : noun}${ruledOut}`;
   const examples = !search.filters.length ? "" : search.options.where.some((one) => one.startsWith("label")) ? " that pass your filters, except the filter by label" : " that pass your filters";
-  const meaning = `“Cannot be ruled out” is set so that it marks ${hasFindings() ? "a finding that is present" : "the true class"} ${100 * LEVEL}% of the time${answer.frames ? " for a single frame" : ""}.`;
+  const often = `about ${10 * LEVEL} of 10`, promise = hasFindings() ? `Of the findings that are really present, ${often} get on it` : `For ${often} new ${answer.frames ? "frames" : "cases"}, the true class is on it`;
+  const meaning = `“Cannot be ruled out” marks a shortlist of what to consider. ${promise}${answer.frames && hasFindings() ? " in a single frame" : ""}.`;
   const isOvertaken = needed > possible.length;
   return [
     decision(answer),
     heading("The model’s prediction", possible.length ? `The small pictures are the most similar cases of each ${noun}${examples}.` : "No finding is likely."),
+    cautions(answer),
     Boolean(answer.frames) && element("p", { className: "frames" }, framesInWords(answer.frames)),
     rows(names.slice(0, inSight), 1),
     folded.length > 0 && element("details", { className: "folded" }, element("summary", { key: "further" }, foldedTitle), rows(folded, inSight + 1)),
     grade !== null && hint(`The expected grade is ${grade.toFixed(1)}.`),
-    basis([meaning, ...(isOvertaken ? [`Each ${noun} has its own threshold, which is lower if the ${noun} is easily missed. So one ${noun} can be marked while a likelier one is not.`] : []), ...answer.notes]),
+    basis([meaning, ...(isOvertaken ? [`A ${noun} that the model easily misses gets on it even at a low probability, ahead of likelier ones.`] : []), ...answer.notes]),
   ];
 }
 
@@ -131,7 +136,7 @@ function valueInWords({ predicted, low, high }) {
 
 function predictedValue({ found: { answer } }) {
   const [value, interval] = valueInWords(answer);
-  return [heading("Predicted value"), element("p", { id: "value" }, element("b", {}, value), interval, " ", whyButton("value", "a high or low value")), basis(answer.notes)];
+  return [heading("Predicted value"), cautions(answer), element("p", { id: "value" }, element("b", {}, value), interval, " ", whyButton("value", "a high or low value")), basis(answer.notes)];
 }
 
 function tally(neighbours) {

@@ -3,11 +3,17 @@
 import { changing } from "./actions.js";
 import { reported, whileBusy } from "./notices.js";
 
+export const EDITS_ON_A_PAGE = 20;
+
 /** Build a route's URL. A list becomes a repeated parameter, and null values are left out. */
 export function routeTo(route, parameters = {}) {
   const pairs = Object.entries(parameters).flatMap(([key, value]) => [value ?? []].flat().map((item) => [key, item]));
   return `api/${route}${pairs.length ? `?${new URLSearchParams(pairs)}` : ""}`;
 }
+
+export const caseRoute = (id, end = "") => `cases/${encodeURIComponent(id)}${end}`;
+/** The options of a request that sends `content` as JSON. */
+export const asJson = (method, content) => ({ method, body: JSON.stringify(content), headers: { "content-type": "application/json" } });
 
 export async function request(route, parameters, { file, ...options } = {}) {
   if (file) Object.assign(options, { method: "POST", body: file, headers: { ...options.headers, "content-type": "application/octet-stream" } });
@@ -31,6 +37,15 @@ async function read(kind, route, parameters, options) {
 
 export const getJson = (...values) => whileBusy(read("json", ...values));
 export const getBlob = (...values) => whileBusy(read("blob", ...values));
+
+/** Load the latest `wanted` edits that a route lists. Resolves to its last page, with all of those `edits`. */
+export async function latestEdits(route, wanted, signal) {
+  const edits = [];
+  let page;
+  do edits.push(...(page = await getJson(route, { offset: edits.length, limit: EDITS_ON_A_PAGE }, { signal })).edits);
+  while (page.edits.length && edits.length < Math.min(wanted, page.total));
+  return { ...page, edits };
+}
 
 /**
  * Wrap `work` so that each call aborts the previous call, and a late response never replaces a newer one. `work` gets

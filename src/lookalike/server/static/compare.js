@@ -35,8 +35,8 @@ function noteOn(side, why) {
     Math.abs(rest) >= 5e-4 && `${fixed(rest)} from ${parts ? "the rest of the case" : "the image as a whole"}`,
     ...steered.map(([name, share]) => `${fixed(share)} from ${name === "marks" ? "your marks" : `“${name}”`}`),
   ].filter(Boolean);
-  const source = parts ? `this ${positionOf(viewers[side].display, side === "a" ? why.query_image : why.image).stack?.noun ?? "image"}` : "this image’s regions";
-  return others.length ? `Of the similarity, ${fixed(own ?? inMap)} comes from ${source}, and ${others.join(", and ")}.` : "";
+  const source = parts ? `this ${positionOf(viewers[side].display, side === "a" ? why.query_image : why.image).stack?.noun ?? "image"}` : "the map’s regions";
+  return others.length ? `Seen from this side, ${fixed(own ?? inMap)} of the similarity comes from ${source}, and ${others.join(", and ")}.` : "";
 }
 
 /** `best` has the number of the image that matters most on each side, if the pair is new. */
@@ -44,6 +44,7 @@ function showMatch(why, best = {}) {
   match = why && new Match(why, style);
   const shares = why?.subspaces.length > 1 ? `, of which ${why.subspaces.map((share, index) => `${fixed(share)} from ${why.subspace_names[index]}`).join(", ")}` : "";
   const approximate = why?.from_preview ? " An original file is not available, so that case's map is made from its preview, and is approximate." : "";
+  byId("compare-title").textContent = why?.similarity <= 0 ? "Why they match poorly" : "Why they match";
   byId("sum").textContent = why ? `Similarity ${fixed(why.similarity)}${shares}.${approximate}` : "";
   for (const [side, viewer] of Object.entries(viewers)) viewer.explain(match?.side(side, pointed), why ? noteOn(side, why) : "", best[side]);
   pointed();

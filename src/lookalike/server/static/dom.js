@@ -10,6 +10,8 @@ export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1
 
 export const fixed = (value, digits = 3) => Number(value.toFixed(digits)).toFixed(digits).replace("-", "−");
 
+export const dateAndTime = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
 /** Tables often store a whole number such as 60 as "60.0". */
 export const plain = (cell) => cell.replace(/^(-?\d+)\.0+$/, "$1");
 

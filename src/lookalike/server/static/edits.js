@@ -1,14 +1,14 @@
 // The list of label edits: for each case its picture, its old label and its new label.
 
 import { once } from "./actions.js";
-import { getJson, latest } from "./api.js";
+import { EDITS_ON_A_PAGE, getJson, latest, latestEdits } from "./api.js";
 import { look, nameOf, previewOf } from "./cards.js";
-import { button, byId, counted, element, redraw } from "./dom.js";
+import { button, byId, counted, dateAndTime, element, redraw } from "./dom.js";
 import { className, labels } from "./info.js";
 import { describeEdit, undo } from "./labelling.js";
 
-const ON_A_PAGE = 20, CHANGES_AT_ONCE = 50;
-let wanted = ON_A_PAGE;
+const CHANGES_AT_ONCE = 50;
+let wanted = EDITS_ON_A_PAGE;
 
 const change = (number) => ({ case: one, old, new: given }) => element(
   "li",
@@ -27,24 +27,18 @@ function entry(edit) {
     offerMore();
   });
   offerMore();
-  const time = new Date(edit.time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  const title = element("small", {}, `${edit.cases ? counted(edit.cases, "case") : `${describeEdit(edit)}, no longer in the gallery`} · ${time}`);
+  const title = element("small", {}, `${edit.cases ? counted(edit.cases, "case") : `${describeEdit(edit)}, no longer in the gallery`} · ${dateAndTime(edit.time)}`);
   return element("li", {}, element("div", {}, title, button("Undo", { key: `undo ${edit.number}`, ariaLabel: `Undo ${describeEdit(edit)}`, onclick: undo(edit.number) })), list, more);
 }
 
 export const showEdits = latest(async (signal) => {
-  const edits = [];
-  while (edits.length < Math.min(wanted, labels.edits)) {
-    const page = await getJson("labels/edits", { offset: edits.length, limit: ON_A_PAGE }, { signal });
-    if (!page.edits.length) break;
-    edits.push(...page.edits);
-  }
+  const { edits, total } = await latestEdits("labels/edits", wanted, signal);
   byId("edits-status").textContent = `${labels.edited ? `${counted(labels.edited, "case")} edited.` : "None yet."} Edits are kept with the run, and your own files stay as they are.`;
   redraw(byId("edits"), edits.map(entry), byId("edits-title"));
-  byId("older-edits").hidden = edits.length >= labels.edits;
+  byId("older-edits").hidden = edits.length >= total;
 });
 
 byId("older-edits").onclick = () => {
-  wanted += ON_A_PAGE;
+  wanted += EDITS_ON_A_PAGE;
   showEdits();
 };

@@ -1,12 +1,12 @@
 // Saving a search: as a picture, as a table, or on paper. Each waits for the search that the user last asked for.
 
 import { once, untilSettled } from "./actions.js";
-import { getBlob, getJson } from "./api.js";
+import { caseRoute, getBlob, getJson } from "./api.js";
 import { nameOf, pictureOf } from "./cards.js";
 import { byId, download, fixed, plain } from "./dom.js";
 import { className, info } from "./info.js";
-import { asking, caseRoute } from "./query.js";
-import { circumstances, filtersOf, predictionInWords, warningsOf } from "./record.js";
+import { asking } from "./query.js";
+import { SCALE, circumstances, filtersOf, predictionInWords, warningsOf } from "./record.js";
 import { shownSearch } from "./search.js";
 import { saveSheet } from "./sheet.js";
 import { positionInWords, positionOf } from "./steps.js";
@@ -73,7 +73,7 @@ byId("save-picture").onclick = once(async () => {
   ];
   const images = await Promise.all(blobs.map((blob) => createImageBitmap(blob)));
   const cells = images.map((image, index) => ({ image, caption: captions[index], box: index ? null : search.focus.box }));
-  const notes = [search.window, mask && "The outlines are predicted masks, except where one was accepted.", ...circumstances(search), "Similarity runs from −1 to 1, and is not a probability."];
+  const notes = [search.window, mask && "The outlines are predicted masks, except where one was accepted.", ...circumstances(search), SCALE];
   saveSheet(cells, { columns: Math.min(6, cells.length), side: 260, notes, name: "lookalike-search.png" });
 });
 

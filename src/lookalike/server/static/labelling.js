@@ -1,7 +1,7 @@
 // Giving labels, and taking an edit back.
 
 import { changing, once, untilSettled } from "./actions.js";
-import { getJson } from "./api.js";
+import { asJson, getJson } from "./api.js";
 import { ask } from "./dialogs.js";
 import { counted, element } from "./dom.js";
 import { NO_FINDING, className, hasFindings, hasNumbers, info, labels, refreshInfo } from "./info.js";
@@ -28,8 +28,7 @@ export const undo = (number) => edit(async () => {
 });
 
 export async function label(ids, text, options = {}) {
-  const body = JSON.stringify({ ids, label: text, ...options });
-  offerUndo(await getJson("labels", {}, { method: "POST", body, headers: { "content-type": "application/json" } }));
+  offerUndo(await getJson("labels", {}, asJson("POST", { ids, label: text, ...options })));
 }
 
 /**

@@ -1,7 +1,7 @@
 // The gallery as a map.
 
 import { go, numbersIn, state, toQuery } from "./address.js";
-import { getJson, latest, request } from "./api.js";
+import { caseRoute, getJson, latest, request } from "./api.js";
 import { Camera } from "./camera.js";
 import { card } from "./cards.js";
 import { ARROWS, button, byId, counted, element, place, redraw, whenChanged } from "./dom.js";
@@ -54,7 +54,7 @@ const pointUnder = (pixel) => thumbnailAt(camera, points, pixel) ?? nearest(pixe
 const searchBy = (point) => go(toQuery({ case: points.ids[point] }));
 
 const describe = latest(async (signal, id) => {
-  const facts = id && await (await request(`cases/${id}`, {}, { signal })).json();
+  const facts = id && await (await request(caseRoute(id), {}, { signal })).json();
   signal.throwIfAborted();
   byId("map-pointed").replaceChildren(...(facts ? [card(facts)] : []));
 }, { isUrgent: false });

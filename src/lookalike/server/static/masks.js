@@ -1,22 +1,21 @@
 // The view for masks: the cases whose masks are most doubtful, and the masks that have been accepted.
 
 import { state } from "./address.js";
-import { getJson, latest, request, routeTo } from "./api.js";
+import { EDITS_ON_A_PAGE, caseRoute, getJson, latest, latestEdits, request, routeTo } from "./api.js";
 import { card, nameOf } from "./cards.js";
-import { button, byId, counted, element, redraw, whenChanged } from "./dom.js";
+import { button, byId, counted, dateAndTime, element, redraw, whenChanged } from "./dom.js";
 import { info, revision } from "./info.js";
-import { outline, undoMask, watchOutlining } from "./outlining.js";
-import { caseRoute } from "./query.js";
+import { outline, undoMasks, watchOutlining } from "./outlining.js";
 
-const AT_ONCE = 12, ON_A_PAGE = 20;
-let offered = [], wanted = ON_A_PAGE, isCheckingAll = false;
+const AT_ONCE = 12;
+let offered = [], wanted = EDITS_ON_A_PAGE, isCheckingAll = false;
 
 function drawDoubts({ cases, checked, total }) {
   const isRanked = cases.some(({ doubt }) => doubt !== null), among = checked < total ? `the ${checked.toLocaleString("en")} checked so far, of ` : "";
   offered = cases;
   byId("unsure-title").textContent = isRanked || !total ? "Doubtful masks" : "Draw these masks";
   byId("unsure-status").textContent = !total ? "No case is waiting for a mask."
-    : isRanked ? `The model is least sure of these, among ${among}${counted(total, "case")}. Click one to correct its mask.`
+    : isRanked ? `The model is least sure of these, among ${among}${counted(total, "case")}. A picture without an outline has an empty mask. Click one to correct it.`
     : "The run has no segmenter yet. Click a case to outline its object. About ten masks are a start.";
   Object.assign(byId("check-all"), { hidden: !isRanked || checked >= total, textContent: isCheckingAll ? "Stop checking" : "Check all cases" });
   redraw(byId("unsure"), cases.map((one) => card(one, { open: () => outline(one), mask: isRanked || null, isLabelled: "label" in info.filters })), byId("unsure-title"));
@@ -39,19 +38,16 @@ function entry({ number, time, case: one, image }) {
     "li",
     {},
     one && button(element("img", { src, alt: `Edit the mask of ${name}`, loading: "lazy" }), { key: `mask ${number}`, className: "picture", onclick: () => outline({ ...one, best_image }) }),
-    element("span", {}, name, element("small", {}, new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }))),
-    button("Undo", { key: `undo mask ${number}`, ariaLabel: `Undo the mask of ${name}`, onclick: undoMask(number) }),
+    element("span", {}, name, element("small", {}, dateAndTime(time))),
+    button("Undo", { key: `undo mask ${number}`, ariaLabel: `Undo the mask of ${name}`, onclick: undoMasks([number]) }),
   );
 }
 
 const showAccepted = latest(async (signal) => {
-  const edits = [];
-  let page;
-  do edits.push(...(page = await getJson("masks", { offset: edits.length, limit: ON_A_PAGE }, { signal })).edits);
-  while (page.edits.length && edits.length < Math.min(wanted, page.total));
-  byId("accepted-status").textContent = `${page.accepted ? `${counted(page.accepted, "mask")} accepted.` : "None yet."} Masks are kept with the run, and your own files stay as they are.`;
+  const { edits, total, accepted } = await latestEdits("masks", wanted, signal);
+  byId("accepted-status").textContent = `${accepted ? `${counted(accepted, "mask")} accepted.` : "None yet."} Masks are kept with the run, and your own files stay as they are.`;
   redraw(byId("accepted"), edits.map(entry), byId("accepted-title"));
-  byId("older-masks").hidden = edits.length >= page.total;
+  byId("older-masks").hidden = edits.length >= total;
 });
 
 const draw = whenChanged(() => Promise.all([showDoubts(), showAccepted()]));
@@ -78,6 +74,6 @@ byId("check-all").onclick = () => {
   if (isCheckingAll) showDoubts();
 };
 byId("older-masks").onclick = () => {
-  wanted += ON_A_PAGE;
+  wanted += EDITS_ON_A_PAGE;
   showAccepted();
 };

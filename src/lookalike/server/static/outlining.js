@@ -2,13 +2,14 @@
 
 import { changing, once } from "./actions.js";
 import { CLOSED, go, state } from "./address.js";
-import { getJson, latest, request } from "./api.js";
+import { asJson, caseRoute, getJson, latest, request } from "./api.js";
+import { carried } from "./carrying.js";
 import { closesByAddress, setOpen } from "./dialogs.js";
-import { byId, clamp, debounced, element, whenChanged } from "./dom.js";
+import { byId, clamp, counted, debounced, element, whenChanged } from "./dom.js";
 import { Drawing } from "./drawing.js";
 import { info, refreshInfo } from "./info.js";
 import { reported, showDone } from "./notices.js";
-import { caseRoute } from "./query.js";
+import { positionOf } from "./steps.js";
 import { Viewer } from "./viewer.js";
 
 const SMALLEST_BOX = 4, NEEDS_SAM = ["box", "add", "remove"];
@@ -26,14 +27,21 @@ const dialog = byId("outlining"), viewer = Object.assign(new Viewer(byId("outlin
 const drafts = new Map();
 /** The image on show: its `key`, its case's `id`, its `number`, and its `drawing` once that has arrived. */
 let image = null;
-let tool = null, pointer = null, dragStart = null, waiting = 0, queue = Promise.resolve();
+let tool = null, pointer = null, dragStart = null, isCarrying = false, waiting = 0, queue = Promise.resolve();
 let following = () => null, changed = () => {};
 
 /** Set the function that gives the case to open after an id, and the function to call after every edit. */
 export const watchOutlining = (next, edited) => { [following, changed] = [next, edited]; };
 export const outline = (one, options) => go({ ...CLOSED, outline: one.id, image: one.best_image ?? null }, options);
 
-const asJson = (method, content) => ({ method, body: JSON.stringify(content), headers: { "content-type": "application/json" } });
+const keyOf = (id, number) => `${id} ${number}`;
+/** The numbers of a case's images that have changes. */
+const changedIn = (id) => [...drafts.keys()].map((key) => key.split(" ")).filter(([own]) => own === id).map(([, number]) => Number(number));
+/** The slices or frames that the image on show is one of, or null if it has no such neighbours. */
+function neighbourhood() {
+  const stack = image?.drawing && viewer.facts?.has_many_images && positionOf(viewer.display, image.number).stack;
+  return stack && stack.count > 1 && ["slice", "frame"].includes(stack.noun) ? stack : null;
+}
 const structure = () => Math.max(0, byId("structure").selectedIndex);
 /** Where the image lies in the viewer's world. A tile lies somewhere on its slide. */
 const frame = () => viewer.display.slide?.boxes[viewer.number] ?? [0, 0, ...viewer.size];
@@ -52,10 +60,14 @@ function show() {
   }
   byId("accept-mask").disabled = byId("clear-mask").disabled = !drawing;
   byId("accept-mask").textContent = `${drawing?.isEmpty ? "Accept as empty" : "Accept"}${image && following(image.id) && !viewer.facts?.has_many_images ? " and go on" : ""}`;
+  const stack = neighbourhood(), count = image ? changedIn(image.id).length : 0, noun = stack?.noun ?? "image";
+  byId("carry").textContent = isCarrying ? "Stop carrying" : `Carry to nearby ${noun}s`;
+  Object.assign(byId("carry"), { hidden: !isCarrying && !(stack && drawing.takes_prompts), disabled: !isCarrying && drawing?.isEmpty });
+  Object.assign(byId("accept-all"), { hidden: !drawing || count <= drawing.isChanged, textContent: `Accept ${counted(count, `changed ${noun}`)}` });
   byId("undo-step").disabled = !drawing?.isChanged;
   byId("next-mask").hidden = !(image && following(image.id));
   byId("brush-size").parentNode.hidden = !["brush", "eraser"].includes(tool);
-  byId("mask-origin").textContent = !drawing ? "" : drawing.isChanged ? "Your changes are saved when you accept the mask." : ORIGINS[drawing.origin];
+  byId("mask-origin").textContent = !drawing ? "" : drawing.isChanged ? "Your changes are not saved until you accept the mask." : drawing.origin === "predicted" && drawing.isEmpty ? "The predicted mask is empty: the model found nothing here." : ORIGINS[drawing.origin];
   byId("mask-help").textContent = !drawing ? image?.fault ?? "" : `${HELP[tool]}${drawing.takes_prompts ? "" : " Boxes and clicks need the extra “sam” on the server."}`;
   viewer.tool = drawing && tool !== "move" ? TOOLS[tool] : null;
   viewer.redraw();
@@ -157,9 +169,41 @@ const prepareSam = debounced(() => {
   if (drawing?.takes_prompts) request(...correction(image, { runs: [drawing.width * drawing.height], clicks: [] })).catch(() => {});
 }, 150);
 
+/** An image's drawing with its changes so far, which may also arrive while its mask is loading. */
+async function drawingOf(id, number, signal) {
+  const key = keyOf(id, number), mask = drafts.has(key) ? null : await getJson(caseRoute(id, "/mask"), { number }, { signal });
+  return drafts.get(key) ?? new Drawing(mask);
+}
+
+/** Give the neighbouring slices changes that the user can look through. Masks that were accepted stay as they are. */
+function carry() {
+  const stack = neighbourhood(), options = { stack, structure: structure(), window: viewer.windowing.value };
+  isCarrying = true;
+  inTurn(async (_, own) => {
+    const reached = [own.number];
+    try {
+      for await (const { number, drawing, runs } of carried(own, { ...options, drawingOf: (number) => drawingOf(own.id, number) })) {
+        if (!isCarrying || image?.id !== own.id) break;
+        reached.push(number);
+        if (drawing.origin === "accepted") continue;
+        drawing.beginStep();
+        drawing.replace(options.structure, runs);
+        drafts.set(keyOf(own.id, number), drawing);
+        if (image.number === number) image.drawing = drawing;
+        show();
+      }
+    } finally {
+      isCarrying = false;
+    }
+    const [from, to] = [Math.min, Math.max].map((end) => end(...reached) - stack.first + 1);
+    if (image?.id === own.id) showDone(from === to ? `The object was not followed beyond this ${stack.noun}.` : `The object was followed from ${stack.noun} ${from} to ${to}. Look through them before you accept them.`);
+  });
+  show();
+}
+
 const loadMask = latest(async (signal, own) => {
   try {
-    own.drawing = drafts.get(own.key) ?? new Drawing(await getJson(caseRoute(own.id, "/mask"), { number: own.number }, { signal }));
+    own.drawing = await drawingOf(own.id, own.number, signal);
   } catch (error) {
     if (!signal.aborted) own.fault = error.message;
     return show();
@@ -175,7 +219,7 @@ const loadMask = latest(async (signal, own) => {
 /** Load the mask of the picture that has arrived in the viewer. */
 function followViewer({ isStale = false } = {}) {
   const { subject, facts, display } = viewer, isOwn = display?.own_image === null || display?.own_image === viewer.number;
-  const number = viewer.number === null || !isOwn ? null : facts.has_many_images ? viewer.number : 0, key = subject && `${subject.id} ${number}`;
+  const number = viewer.number === null || !isOwn ? null : facts.has_many_images ? viewer.number : 0, key = subject && keyOf(subject.id, number);
   if (key === image?.key && !isStale) return prepareSam();
   loadMask.abort();
   [image, dragStart] = [subject && { key, id: subject.id, number }, null];
@@ -204,25 +248,46 @@ async function afterEdit() {
   await Promise.all([refreshInfo(), changed()]);
 }
 
-function offerUndo({ number }) {
-  showDone("The mask is accepted.", "Undo", undoMask(number));
+const masksAre = ({ length }) => (length > 1 ? `${length} masks are` : "The mask is");
+
+/** Undo or redo the edits with these numbers. Resolves to their numbers, which are new after a redo. */
+async function repeated(numbers, method) {
+  const done = [];
+  for (const number of numbers) done.push((await getJson(`masks/${number}`, {}, { method })).number);
+  return done;
+}
+
+function offerUndo(numbers) {
+  showDone(`${masksAre(numbers)} accepted.`, "Undo", undoMasks(numbers));
   return afterEdit();
 }
 
-/** A handler that undoes the acceptance of a mask, and offers to redo it. */
-export const undoMask = (number) => once(() => changing(getJson(`masks/${number}`, {}, { method: "DELETE" }).then(() => {
-  showDone("The mask is no longer accepted.", "Redo", once(() => changing(getJson(`masks/${number}`, {}, { method: "PUT" }).then(offerUndo))));
+/** A handler that undoes the edits with these numbers, and offers to redo them. */
+export const undoMasks = (numbers) => once(() => changing(repeated(numbers, "DELETE").then(() => {
+  showDone(`${masksAre(numbers)} no longer accepted.`, "Redo", once(() => changing(repeated(numbers, "PUT").then(offerUndo))));
   return afterEdit();
 })));
 
-byId("accept-mask").onclick = once(() => inTurn(async ({ width, height, structures, runs }, own) => {
-  const next = !viewer.facts?.has_many_images && following(own.id);
-  const edit = await getJson(caseRoute(own.id, "/mask"), { number: own.number }, asJson("PUT", { width, height, structures, runs }));
-  own.drawing = new Drawing({ ...own.drawing, prompt: null, runs, origin: "accepted" });
-  drafts.delete(own.key);
+/** Save an image's drawing, and resolve to the number of that edit. `own` is the image that was on show. */
+async function accept(own, number, drawing) {
+  const { width, height, structures, runs } = drawing;
+  const edit = await getJson(caseRoute(own.id, "/mask"), { number }, asJson("PUT", { width, height, structures, runs }));
+  for (const one of [own, image]) if (one?.key === keyOf(own.id, number)) one.drawing = new Drawing({ ...drawing, prompt: null, runs, origin: "accepted" });
+  drafts.delete(keyOf(own.id, number));
+  return edit.number;
+}
+
+byId("accept-mask").onclick = once(() => inTurn(async (drawing, own) => {
+  const next = !viewer.facts?.has_many_images && following(own.id), number = await accept(own, own.number, drawing);
   if (next && image === own) outline(next, { replace: true });
-  await offerUndo(edit);
+  await offerUndo([number]);
 }));
+byId("accept-all").onclick = once(() => inTurn(async (_, own) => {
+  const numbers = [];
+  for (const number of changedIn(own.id)) numbers.push(await accept(own, number, drafts.get(keyOf(own.id, number))));
+  if (numbers.length) await offerUndo(numbers);
+}));
+byId("carry").onclick = () => (isCarrying ? (isCarrying = false) : carry());
 byId("next-mask").onclick = () => outline(following(image.id), { replace: true });
 byId("undo-step").onclick = () => inTurn((drawing) => drawing.undo());
 byId("clear-mask").onclick = () => inTurn((drawing) => {

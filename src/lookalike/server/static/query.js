@@ -1,9 +1,9 @@
 // The query, which is an upload or a case of the gallery: its picture, its facts, and the requests that it goes with.
 
 import { CLOSED, go, state } from "./address.js";
-import { getBlob, getJson, latest } from "./api.js";
+import { caseRoute, getBlob, getJson, latest } from "./api.js";
 import { showBox } from "./box.js";
-import { factsInWords, nameOf } from "./cards.js";
+import { factsInWords, nameInParts } from "./cards.js";
 import { byId, element, redraw, whenChanged } from "./dom.js";
 import { classDots, className, info, labels, revision } from "./info.js";
 import { labelForm } from "./labelling.js";
@@ -19,8 +19,6 @@ export function currentQuery() {
   const file = uploads.get(state.upload);
   return file ? { key: state.upload, file, name: file.name } : state.case ? { key: state.case, id: state.case } : null;
 }
-
-export const caseRoute = (id, end = "") => `cases/${encodeURIComponent(id)}${end}`;
 
 /** The route and options for `action`, which is the same for both kinds of query. */
 export function asking(query, action, options = {}) {
@@ -44,7 +42,7 @@ const loadPicture = latest(async (signal, mask) => {
 
 const loadFacts = latest(async (signal, id) => {
   facts = await getJson(caseRoute(id), {}, { signal });
-  byId("query-title").textContent = nameOf(facts);
+  byId("query-title").textContent = nameInParts(facts).join("\n");
   byId("query-facts").replaceChildren(
     element("p", { hidden: !("label" in info.filters || labels) }, ...classDots(facts.label), facts.label ? `Labelled ${className(facts.label)}` : "No label"),
     element("p", { className: "hint" }, factsInWords(facts)),

@@ -2,6 +2,7 @@
 
 import { afterPause, once, untilSettled } from "./actions.js";
 import { CLOSED, go, state, toQuery } from "./address.js";
+import { likeliestFirst } from "./answer.js";
 import { getJson, latest } from "./api.js";
 import { factsInWords } from "./cards.js";
 import { closesByAddress, setOpen } from "./dialogs.js";
@@ -54,8 +55,8 @@ const load = latest(async (signal, subject, name, number) => {
 const loadIfChanged = whenChanged((subject, name, number) => load(subject, name, number));
 
 const drawChoices = whenChanged((answer) => {
-  const likeliestFirst = Object.entries(answer?.probabilities ?? {}).sort(([, a], [, b]) => b - a);
-  const choices = hasNumbers() ? [["value", "the predicted value"]] : likeliestFirst.map(([name, probability]) => [name, `${className(name)} (${percent(probability)})`]);
+  const names = answer ? likeliestFirst(answer) : [];
+  const choices = hasNumbers() ? [["value", "the predicted value"]] : names.map((name) => [name, `${className(name)} (${percent(answer.probabilities[name])})`]);
   byId("evidence").replaceChildren(...[["", "no prediction"], ...choices].map(([value, text]) => element("option", { value }, text)));
   byId("evidence").parentNode.hidden = !answer || answer.unfamiliar;
 });

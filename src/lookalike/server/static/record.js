@@ -6,9 +6,11 @@
 import { answerInWords } from "./answer.js";
 
 export const UNFAMILIAR = "This image is unlike those that the gallery or the model knows, so the matches may mean little.";
+export const SCALE = "Similarity runs from −1 to 1, and is not a probability.";
 
+export const isUnfamiliar = (found) => Boolean(found?.unfamiliar || found?.answer?.unfamiliar);
 export const predictionInWords = ({ found }) => answerInWords(found.answer);
-export const warningsOf = ({ found }) => [(found.unfamiliar || found.answer?.unfamiliar) && UNFAMILIAR, ...found.notes, ...(found.answer?.notes ?? [])].filter(Boolean);
+export const warningsOf = ({ found }) => [isUnfamiliar(found) && UNFAMILIAR, ...found.notes, ...(found.answer?.notes ?? [])].filter(Boolean);
 export const filtersOf = ({ filters }) => filters.join("; ") || "none";
 
 /** Everything that shaped the search's results or limits their meaning, as sentences. */

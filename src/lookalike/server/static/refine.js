@@ -46,10 +46,13 @@ export function toggleMark(kind, id) {
   go({ more: others(state.more), less: others(state.less), [kind]: state[kind].includes(id) ? others(state[kind]) : [...state[kind], id] });
 }
 
-/** Search only once the slider has come to rest, so that holding an arrow key makes a single search. */
-function watchSlider(input, output, inWords, changes) {
+/**
+ * Search only once the slider has come to rest, so that holding an arrow key makes a single search. `show` writes a
+ * value beside the slider, and returns it in words.
+ */
+function watchSlider(input, show, changes) {
   const settle = afterPause((own, query) => state.view === "search" && query === (state.case ?? state.upload) && go(changes(own)), 250);
-  input.oninput = () => { input.ariaValueText = output.textContent = inWords(input.value); };
+  input.oninput = () => { input.ariaValueText = show(input.value); };
   input.onchange = () => settle(input.value, state.case ?? state.upload);
   input.oninput();
 }
@@ -57,16 +60,22 @@ function watchSlider(input, output, inWords, changes) {
 function slider(name, properties, inWords, changes, extra = null) {
   const id = `slider ${name}`.replaceAll(/\s/g, "-"), input = element("input", { type: "range", max: 100, step: 5, id, key: id, ...properties }), output = element("output");
   input.value = properties.value;
-  watchSlider(input, output, inWords, changes);
+  watchSlider(input, (value) => (output.textContent = inWords(value)), changes);
   return element("div", { className: "slider" }, element("div", { className: "top" }, element("label", { htmlFor: id }, name, output), extra), input);
 }
 
 const drawAppearance = whenChanged((chosen) => {
   const row = byId("appearance-row"), usual = Math.round(100 * info.subspaces.at(-1).weight);
   row.hidden = !hasAppearance();
-  row.querySelector("span").textContent = trained().length > 1 ? "Diagnosis" : capitalised(info.subspaces[0].name);
+  const other = trained().length > 1 ? "diagnosis" : info.subspaces[0].name, outputs = row.querySelectorAll("output");
+  row.querySelector(".meaning").textContent = capitalised(other);
+  row.querySelector("small").textContent = other === "diagnosis" ? "as the model judges it" : "what the image shows";
+  const show = (value) => {
+    [outputs[0].textContent, outputs[1].textContent] = [`${100 - value}%`, `${value}%`];
+    return `${value}% appearance`;
+  };
   byId("appearance").value = chosen ? 100 * chosen : usual;
-  watchSlider(byId("appearance"), row.querySelector("output"), (value) => `${100 - value} : ${value}`, (value) => ({ appearance: Number(value) === usual ? null : value / 100 }));
+  watchSlider(byId("appearance"), show, (value) => ({ appearance: Number(value) === usual ? null : value / 100 }));
 });
 
 const drawWeights = whenChanged((chosen) => {

@@ -10,7 +10,7 @@ import { filtersInWords } from "./filters.js";
 import { hasGroups, info, inPageWords, revision } from "./info.js";
 import { showError } from "./notices.js";
 import { asking, currentQuery, showQuery } from "./query.js";
-import { UNFAMILIAR } from "./record.js";
+import { SCALE, UNFAMILIAR, isUnfamiliar } from "./record.js";
 import { focus, focusInWords, showRefine, toggleMark } from "./refine.js";
 
 const PER_CLASS = 3;
@@ -45,7 +45,7 @@ function result(one, index) {
 /** Show the gallery's typical similarities. They apply only to a search that has not been steered. */
 function showScale() {
   const usual = scale?.nearest != null && !shown?.steering.length ? ` In this gallery, a case and its closest match usually score ${fixed(scale.nearest)}, and two random cases ${fixed(scale.random)}.` : "";
-  byId("scale").textContent = shown?.found.neighbours.length ? `Similarity runs from −1 to 1, and is not a probability.${usual}` : "";
+  byId("scale").textContent = shown?.found.neighbours.length ? SCALE + usual : "";
 }
 
 const loadScale = latest(async (signal) => {
@@ -59,6 +59,7 @@ function summaryOf({ query, steering, options: { one_per_group, exclude_group },
   const whose = !query.id || !hasGroups() ? "" : found.has_own_group ? `, including the query’s own ${group}` : `, leaving out the query’s own ${group}`;
   return [
     `The ${count === 1 ? "most similar case" : `${count} most similar cases`}${whose}.`,
+    found.neighbours.every(({ similarity }) => similarity <= 0) && "Even these match poorly, since no similarity is above 0.",
     one_per_group && `At most one for each ${group}.`,
     exclude_group && (found.unknown_group ? `The gallery has no ${group} “${exclude_group}”, so nothing is left out.` : `The ${group} “${exclude_group}” is left out.`),
     steering.length && `Adjusted by: ${steering.join(", ")}.`,
@@ -71,7 +72,7 @@ function show(search, status = "") {
   const found = search?.found, count = found?.neighbours.length;
   const advice = search?.focus.less_like.length && !search.focus.more_like.length ? ["“More like this” on a good result helps most."] : [];
   byId("results-status").textContent = !found ? status : count ? [search.summary, ...advice, ...found.notes].join(" ") : search.filters.length ? "No case passes the filters." : "The gallery has no other case.";
-  Object.assign(byId("unfamiliar"), { hidden: !(found?.unfamiliar || found?.answer?.unfamiliar), textContent: UNFAMILIAR });
+  Object.assign(byId("unfamiliar"), { hidden: !isUnfamiliar(found), textContent: UNFAMILIAR });
   showAnswer(search);
   redraw(byId("neighbours"), found?.neighbours.map(result) ?? [], byId("results-title"));
   showScale();

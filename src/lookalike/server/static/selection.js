@@ -24,8 +24,18 @@ export function deselect(ids) {
   select(selected);
 }
 
+/** Lengthen the page by the tray's height, so that everything can be scrolled out from under it. */
+const makeRoom = () => document.documentElement.style.setProperty("--tray", `${byId("tray").offsetHeight}px`);
+new ResizeObserver(makeRoom).observe(byId("tray"));
+
 export function tick(id, name) {
-  const onchange = ({ target }) => (target.checked ? select([...selected, id]) : deselect([id]));
+  const onchange = ({ target }) => {
+    if (!target.checked) return deselect([id]);
+    const isFirst = !selected.size;
+    select([...selected, id]);
+    makeRoom();
+    if (isFirst) target.closest(".card").scrollIntoView({ block: "nearest" }); // The tray may have appeared over it.
+  };
   const box = element("input", { type: "checkbox", value: id, checked: selected.has(id), key: `tick ${id}`, ariaLabel: `Select ${name}`, onchange });
   return element("label", { className: "tick", title: "Select this case" }, box);
 }

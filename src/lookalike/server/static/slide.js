@@ -1,13 +1,12 @@
 // A whole slide to pan and zoom: a pyramid of pictures that load as they come into view, a scale bar and an overview.
 
-import { coalesced, getBlob } from "./api.js";
+import { caseRoute, coalesced, getBlob } from "./api.js";
 import { place } from "./dom.js";
-import { caseRoute } from "./query.js";
 import { tile } from "./vendor/d3.js";
 
 // A "block" is one square picture of the pyramid, since a "tile" is a part of the slide that the model has seen.
 const BLOCK = 512, MOST_BLOCKS_KEPT = 150, WHOLE_SLIDE = [0, 0, 0];
-const SMALLEST_MARK = 12, LONGEST_BAR = 130, OVERVIEW = 256;
+const SMALLEST_MARK = 12, ROOM_FOR_WORDS = 70, LONGEST_BAR = 130, OVERVIEW = 256;
 
 export class SlideView {
   #blocks = new Map();
@@ -61,13 +60,15 @@ export class SlideView {
     const isOwn = ({ box }) => String(box) === String(own);
     Object.assign(pen, { font: "bold 12px sans-serif", textBaseline: "bottom" });
     for (const mark of [...marks.filter((one) => !isOwn(one)), ...(own ? [marks.find(isOwn) ?? { box: own }] : [])]) {
-      const [left, top, width, height] = this.#onScreen(mark.box), colour = isOwn(mark) ? "#00382a" : "#00796b";
-      Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: isOwn(mark) ? 3 : 2 }).strokeRect(left, top, width, height);
-      if (!mark.rank || left + width < 0 || top + height < 0) continue;
+      const [left, top, width, height] = this.#onScreen(mark.box), colour = isOwn(mark) ? "#10161d" : "#00796b";
+      if (isOwn(mark)) Object.assign(pen, { strokeStyle: "white", lineWidth: 7 }).strokeRect(left, top, width, height);
+      Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: isOwn(mark) ? 3 : 1.5 }).strokeRect(left, top, width, height);
+      const text = isOwn(mark) && width > ROOM_FOR_WORDS ? "This tile" : mark.rank;
+      if (!text || left + width < 0 || top + height < 0) continue;
       // A mark that reaches beyond the view's upper or left edge keeps its number in sight.
       const [x, y] = [Math.max(left, 1), Math.max(top, 15)];
-      pen.fillRect(x - 1, y - 15, pen.measureText(mark.rank).width + 8, 15);
-      Object.assign(pen, { fillStyle: "white" }).fillText(mark.rank, x + 3, y - 1);
+      pen.fillRect(x - 1, y - 15, pen.measureText(text).width + 8, 15);
+      Object.assign(pen, { fillStyle: "white" }).fillText(text, x + 3, y - 1);
     }
   }
 

@@ -37,7 +37,7 @@ export class Steps {
       const stack = this.display.stacks[this.select.selectedIndex];
       chosen({ stack, index: this.indices.get(stack) ?? stack.count >> 1 });
     };
-    this.toBest.onclick = () => chosen(positionOf(this.display, this.best));
+    this.toBest.onclick = () => chosen(positionOf(this.display, this.display.own_image ?? this.best));
     this.play.onclick = () => (this.isPlaying ? this.stop() : this.#playOn());
   }
 
@@ -52,13 +52,15 @@ export class Steps {
 
   /** `shares` has each image's contribution to an explanation, and `best` is the number of the image that adds most. */
   show(position, shares, best) {
-    [this.position, this.best, this.toBest.hidden] = [position, best, best === null];
+    [this.position, this.best] = [position, best];
     if (this.row.hidden) return;
+    const isFrame = this.display.own_image !== null;
     const { stack, index } = position, noun = capitalised(stack.noun);
     this.indices.set(stack, index);
     this.select.selectedIndex = this.display.stacks.indexOf(stack);
     this.row.querySelector(".noun").textContent = noun;
-    this.toBest.textContent = `Go to the key ${positionOf(this.display, best ?? 0).stack.noun}`;
+    this.toBest.textContent = isFrame ? "Back to the case’s frame" : `Go to the key ${positionOf(this.display, best ?? 0).stack.noun}`;
+    Object.assign(this.toBest, { hidden: !isFrame && best === null, disabled: numberAt(position) === this.display.own_image && isFrame });
     Object.assign(this.slider, { max: stack.count - 1, ariaLabel: noun, ariaValueText: positionInWords(this.display, position) }).value = index;
     const own = (!stack.plane && shares?.slice(stack.first, stack.first + stack.count)) || [];
     const [width, height] = [600, 40], pen = Object.assign(this.bars, { width, height, hidden: best === null }).getContext("2d");

@@ -6,12 +6,12 @@
 
 import { changing } from "./actions.js";
 import { go, state } from "./address.js";
-import { coalesced, getBlob, getJson } from "./api.js";
+import { caseRoute, coalesced, getBlob, getJson } from "./api.js";
 import { Camera } from "./camera.js";
-import { nameOf } from "./cards.js";
+import { nameInParts } from "./cards.js";
 import { ARROWS, byId, clamp, place } from "./dom.js";
 import { classDots, className, info } from "./info.js";
-import { asking, caseRoute } from "./query.js";
+import { asking } from "./query.js";
 import { SlideView } from "./slide.js";
 import { Steps, numberAt, positionInWords, positionOf } from "./steps.js";
 import { Windowing } from "./windowing.js";
@@ -104,7 +104,8 @@ export class Viewer extends EventTarget {
     signal.throwIfAborted();
     Object.assign(this, { subject, facts, display });
     this.#part("label").replaceChildren(...(facts && "label" in info.filters ? [...classDots(facts.label), className(facts.label)].filter(Boolean) : []));
-    this.#part("name").textContent = facts ? nameOf(facts) : subject.name;
+    // The time of a video's frame is left to the place, which follows the frame that is on show.
+    this.#part("name").textContent = facts ? nameInParts(facts).slice(0, display.own_image === null ? 2 : 1).join(", ") : subject.name;
     if (isSame) return;
     this.windowing.offer(display.tones);
     this.steps.offer(display);
@@ -189,7 +190,7 @@ export class Viewer extends EventTarget {
       this.#slide = new SlideView(this.camera, this.#part("overview"), slide, subject.id, number);
     }
     this.#arrive(position);
-    if (!position.isWhole) this.camera.frame(this.#frame(), 0.45);
+    if (!position.isWhole) this.camera.frame(this.#frame(), 0.6);
     this.#slide.sharpen();
   }
 
@@ -201,11 +202,16 @@ export class Viewer extends EventTarget {
     this.dispatchEvent(new Event("shown"));
   }
 
-  /** Say what a computed plane is, or what the boxes on a slide mean. */
+  /** Say what a computed plane is, what the boxes on a slide mean, or that the frame on show is not the case. */
   #describe() {
-    const numbered = this.#explanation?.shares ? "the tiles that add most" : "results on this slide", onSlide = this.#slide && this.#shown;
-    const boxes = onSlide ? [!this.#shown.isWhole && "The dark box is this tile.", this.#marks().length && `Numbered boxes are ${numbered}. Click one to open it.`] : [];
-    this.#part("caveat").textContent = this.cut ? CUT : boxes.filter(Boolean).join(" ");
+    const numbered = this.#explanation?.shares ? "the tiles that add most" : "the search’s other results on this slide", shown = this.#shown, own = this.display?.own_image ?? null;
+    const isTile = this.#slide && shown && !shown.isWhole, hasOthers = this.#slide && shown && this.#marks().some(({ box }) => !isTile || String(box) !== String(this.#frame()));
+    this.#part("caveat").textContent = [
+      this.cut && CUT,
+      shown && own !== null && own !== this.number && "This is another frame of the case’s video. Searches, labels and maps belong to the case’s own frame.",
+      isTile && this.display.images === 1 && "The case is the framed tile. The slide around it is shown only for context.",
+      hasOthers && `The numbered boxes are ${numbered}. Click one to open it.`,
+    ].filter(Boolean).join(" ");
   }
 
   /** Where the image on show lies in the world. */

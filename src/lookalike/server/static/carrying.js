@@ -1,0 +1,22 @@
+// Carrying an outlined object through the neighbouring slices, with one request for each slice.
+
+import { asJson, caseRoute, getJson } from "./api.js";
+
+/**
+ * Follow the object from the image `start` through its `stack` in both directions, until it ends on each side. Yields
+ * each image's `number`, its `drawing` as `drawingOf` gave it, and the new `runs` of the structure.
+ */
+export async function* carried({ id, number: start, drawing: first }, { stack, structure, window, drawingOf }) {
+  const { width, height } = first, atStart = first.runs[structure], box = first.prompt?.structure === structure ? first.prompt.box : null;
+  for (const step of [1, -1]) {
+    for (let number = start + step, last = []; number >= stack.first && number < stack.first + stack.count; number += step) {
+      const drawing = await drawingOf(number);
+      if (drawing.width !== width || drawing.height !== height) break;
+      const asked = { width, height, runs: [drawing.runs[structure], atStart, ...last], start, box };
+      const found = await getJson(caseRoute(id, "/carry"), { number, window }, asJson("POST", asked));
+      if (!found) break;
+      last = [found.runs[1]];
+      yield { number, drawing, runs: found.runs[0] };
+    }
+  }
+}
