@@ -184,7 +184,7 @@ def test_a_box_is_carried_through_the_slices_and_accepted_at_once(tmp_path, quic
     def areas():
         return [int(decoded(get(address, f"cases/{case}/mask", number=number)).sum()) for number in range(9)]
 
-    page.get_by_role("button", name="Accept as empty").click()
+    page.get_by_role("button", name="Accept this slice as empty").click()
     expect(page.locator("#done")).to_contain_text("The mask is accepted.")
     expect(page.locator("#carry")).to_be_disabled()
     page.locator("#outlined canvas").first.press("PageUp")

@@ -156,7 +156,7 @@ def test_a_series_opens_on_the_slice_that_matched_and_takes_a_window(visit, of_s
     network.release()
     expect(place).to_have_text(f"Axial slice {6 - best} of 6")
     assert np.abs(pixels(page, "side-b") - matched).mean() > 5
-    page.locator("#side-b").get_by_text("Go to the key slice").click()
+    page.locator("#side-b").get_by_text("To the slice that adds most").click()
     assert np.abs(pixels(page, "side-b") - matched).max() < 3
     for viewer in ("side-a", "side-b"):
         before = pixels(page, viewer)

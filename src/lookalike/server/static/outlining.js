@@ -59,8 +59,8 @@ function show() {
     Object.assign(button, { disabled: !drawing || (!drawing.takes_prompts && NEEDS_SAM.includes(button.value)), ariaPressed: String(button.value === tool) });
   }
   byId("accept-mask").disabled = byId("clear-mask").disabled = !drawing;
-  byId("accept-mask").textContent = `${drawing?.isEmpty ? "Accept as empty" : "Accept"}${image && following(image.id) && !viewer.facts?.has_many_images ? " and go on" : ""}`;
   const stack = neighbourhood(), count = image ? changedIn(image.id).length : 0, noun = stack?.noun ?? "image";
+  byId("accept-mask").textContent = `Accept${stack ? ` this ${noun}` : ""}${drawing?.isEmpty ? " as empty" : ""}${image && following(image.id) && !viewer.facts?.has_many_images ? " and go on" : ""}`;
   byId("carry").textContent = isCarrying ? "Stop carrying" : `Carry to nearby ${noun}s`;
   Object.assign(byId("carry"), { hidden: !isCarrying && !(stack && drawing.takes_prompts), disabled: !isCarrying && drawing?.isEmpty });
   Object.assign(byId("accept-all"), { hidden: !drawing || count <= drawing.isChanged, textContent: `Accept ${counted(count, `changed ${noun}`)}` });

@@ -20,7 +20,7 @@ const showNext = latest(async (signal) => {
     waiting = await getJson("labels/next", { count: AT_ONCE, skip: skipped }, { signal });
     offered = waiting.map(({ id }) => id);
   }
-  byId("next-status").textContent = !labels.unlabelled ? "Every case has a label." : `${counted(labels.unlabelled, "case")} without a label. Labels for these would teach the model most.`;
+  byId("next-status").textContent = !labels.unlabelled ? "Every case has a label. To change a label, tick the case in the gallery." : `${counted(labels.unlabelled, "case")} without a label. Labels for these would teach the model most.`;
   byId("skip").hidden = !labels.unlabelled;
   redraw(byId("next"), waiting.map((one) => card(one, { open: "look", isLabelled: false, below: labelForm(one.id, () => [one.id]) })), byId("next-title"));
 });

@@ -5,7 +5,7 @@ import { LEVEL, showAnswer } from "./answer.js";
 import { getJson, latest, request } from "./api.js";
 import { card, columnsOf, nameOf } from "./cards.js";
 import { concepts } from "./concepts.js";
-import { button, byId, counted, element, fixed, redraw, whenChanged } from "./dom.js";
+import { button, byId, element, fixed, redraw, whenChanged } from "./dom.js";
 import { filtersInWords } from "./filters.js";
 import { hasGroups, info, inPageWords, revision } from "./info.js";
 import { showError } from "./notices.js";

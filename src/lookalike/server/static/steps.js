@@ -59,7 +59,7 @@ export class Steps {
     this.indices.set(stack, index);
     this.select.selectedIndex = this.display.stacks.indexOf(stack);
     this.row.querySelector(".noun").textContent = noun;
-    this.toBest.textContent = isFrame ? "Back to the case’s frame" : `Go to the key ${positionOf(this.display, best ?? 0).stack.noun}`;
+    this.toBest.textContent = isFrame ? "Back to the case’s frame" : `To the ${positionOf(this.display, best ?? 0).stack.noun} that adds most`;
     Object.assign(this.toBest, { hidden: !isFrame && best === null, disabled: numberAt(position) === this.display.own_image && isFrame });
     Object.assign(this.slider, { max: stack.count - 1, ariaLabel: noun, ariaValueText: positionInWords(this.display, position) }).value = index;
     const own = (!stack.plane && shares?.slice(stack.first, stack.first + stack.count)) || [];

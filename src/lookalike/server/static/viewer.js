@@ -209,9 +209,12 @@ export class Viewer extends EventTarget {
     this.#part("caveat").textContent = [
       this.cut && CUT,
       shown && own !== null && own !== this.number && "This is another frame of the case’s video. Searches, labels and maps belong to the case’s own frame.",
-      isTile && this.display.images === 1 && "The case is the framed tile. The slide around it is shown only for context.",
-      hasOthers && `The numbered boxes are ${numbered}. Click one to open it.`,
+      isTile && (this.display.images === 1 ? "The case is the framed tile, and not the slide around it." : "The case is the whole slide, which Fit shows."),
+      hasOthers && `The numbered boxes are ${numbered}.`,
     ].filter(Boolean).join(" ");
+    // A saved picture has the caveat, but not this help on the controls.
+    const bars = this.#explanation?.shares && shown && !this.cut && `The bars show how much each ${shown.stack?.noun ?? "image"} adds.`;
+    this.#part("help").textContent = [hasOthers && "Click one to open it.", bars].filter(Boolean).join(" ");
   }
 
   /** Where the image on show lies in the world. */
