@@ -204,7 +204,7 @@ def test_a_slide_has_a_scale_an_overview_and_its_matches_marked(visit, of_scans,
 
     page.get_by_label("Enlarge c.svs").click()
     expect(page.locator("#case .place")).to_have_text(re.compile(r"Tile \d+ of 12"))
-    page.locator("#case").get_by_text("Fit").click()
+    page.locator("#case").get_by_role("button", name="Fit").click()
     whole = pixels(page, "case")
     # The slide is 96 pixels of 0.5 µm high, and the bar has the longest round length that fits into 130 pixels.
     longest = 130 * 48 / stage(page, "case").bounding_box()["height"]

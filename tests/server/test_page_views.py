@@ -72,6 +72,7 @@ def test_a_case_on_the_map_has_its_own_neighbours_and_a_lasso_selects(visit, add
     )
     page.click("#lasso")
     drag(page, canvas, (0.01, 0.5), (0.5, 0.5), (0.5, 0.995), (0.01, 0.995))
+    page.wait_for_url(lambda url: "lasso=" in url)
     right, top = (float(parameters(page.url)["lasso"][0].split(",")[n]) for n in (2, 3))
     assert (right, top) == pytest.approx((0.5, 0.5), abs=0.01)
     inside = sum(a < right and b > top for a, b in zip(layout["x"], layout["y"], strict=True))

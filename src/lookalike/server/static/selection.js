@@ -11,12 +11,17 @@ import { reported, showDone } from "./notices.js";
 const MOST_EXAMPLES = 50;
 let selected = new Set();
 
+/** Lengthen the page by the tray's height, so that everything can be scrolled out from under it. */
+const makeRoom = () => document.documentElement.style.setProperty("--tray", `${byId("tray").offsetHeight}px`);
+new ResizeObserver(makeRoom).observe(byId("tray"));
+
 export function select(ids) {
   selected = new Set(ids);
   for (const box of document.querySelectorAll(".tick input")) box.checked = selected.has(box.value);
   if (!selected.size && byId("tray").contains(document.activeElement)) document.querySelector("main > section:not([hidden]) h2").focus({ preventScroll: true });
   byId("tray").hidden = !selected.size;
   byId("tray").querySelector("b").textContent = `${counted(selected.size, "case")} selected`;
+  makeRoom();
 }
 
 export function deselect(ids) {
@@ -24,16 +29,11 @@ export function deselect(ids) {
   select(selected);
 }
 
-/** Lengthen the page by the tray's height, so that everything can be scrolled out from under it. */
-const makeRoom = () => document.documentElement.style.setProperty("--tray", `${byId("tray").offsetHeight}px`);
-new ResizeObserver(makeRoom).observe(byId("tray"));
-
 export function tick(id, name) {
   const onchange = ({ target }) => {
     if (!target.checked) return deselect([id]);
     const isFirst = !selected.size;
     select([...selected, id]);
-    makeRoom();
     if (isFirst) target.closest(".card").scrollIntoView({ block: "nearest" }); // The tray may have appeared over it.
   };
   const box = element("input", { type: "checkbox", value: id, checked: selected.has(id), key: `tick ${id}`, ariaLabel: `Select ${name}`, onchange });
