@@ -186,9 +186,8 @@ def test_validation_labels_set_the_peak_that_a_mask_needs(segmented_run, tmp_pat
             np.where(np.isin(rows, chosen), "clear", "spot"),
             updated(trainer.settings, background_class="clear"),
         )
-        return (
-            replace(trainer, labels=labels, settings=settings).with_least_peak(segmenter, rows).probabilities(pictures)
-        )
+        changed = replace(trainer, labels=labels, settings=settings, held_out=rows)
+        return changed.with_least_peak(segmenter).probabilities(pictures)
 
     after = with_background(order[:20])
     assert (after[order].max(axis=(1, 2)) > segmenter.threshold).tolist() == [False] * 19 + [True] * 41

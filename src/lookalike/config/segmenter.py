@@ -21,7 +21,7 @@ NO_ENCODER, DEFAULT_ENCODER = "none", "resnet18"
 LENGTHS = ("minutes", "epochs", "steps")
 
 _RECIPES: dict[str, dict[str, Any]] = {
-    "default": {"minutes": 6},
+    "default": {"minutes": 6, "batch": 8},
     "paper": {
         "image_size": 224,
         "encoder": NO_ENCODER,
@@ -39,7 +39,10 @@ _SECONDS_AFTERWARDS = 20
 _TIMED_ROUNDS = 3 * VALIDATIONS
 _SIDE_ON_A_CPU, _SIDE_ON_A_GPU, _MULTIPLE = 112, 224, 16
 _MOST_EPOCHS, _FEWEST_STEPS = 40, 300
-_PRETRAINED_RATE_SHARE = 0.3
+# The learning rate of a pretrained network as a multiple of the new layers' rate. The weights of the default encoder
+# are unusually large, so they hardly move at the usual rate.
+_PRETRAINED_RATE_FACTOR, _DEFAULT_ENCODER_RATE_FACTOR = 0.3, 2
+_DEFAULT_ENCODER_NAMES = DEFAULT_ENCODER, "resnet18.a1_in1k"
 
 
 class SegmentSettings(Settings):
@@ -120,8 +123,10 @@ def segmenter_budget(settings: SegmentSettings, images: int) -> BudgetSettings:
     return BudgetSettings(steps=steps, rounds=len(ends) - 1, round_steps=tuple(b - a for a, b in pairwise(ends)))
 
 
-def segmenter_optimiser(settings: SegmentSettings) -> OptimiserSettings:
-    default = OptimiserSettings(rate=settings.rate, backbone_rate=_PRETRAINED_RATE_SHARE * settings.rate)
+def segmenter_optimiser(settings: SegmentSettings, encoder: str | None = None) -> OptimiserSettings:
+    """Return the optimiser's settings for a U-Net with this `encoder`, or for a classifier if there is none."""
+    factor = _DEFAULT_ENCODER_RATE_FACTOR if encoder in _DEFAULT_ENCODER_NAMES else _PRETRAINED_RATE_FACTOR
+    default = OptimiserSettings(rate=settings.rate, backbone_rate=factor * settings.rate)
     return updated(default, course="constant", warm_up=0, weight_decay=0) if settings.recipe == "paper" else default
 
 

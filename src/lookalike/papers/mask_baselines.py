@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize, one_hot
 
 from lookalike.cache.images import decode_dataset
-from lookalike.config.segmenter import LENGTHS, SegmentSettings, segment_settings
+from lookalike.config.segmenter import LENGTHS, SegmentSettings, segment_settings, segmenter_optimiser
 from lookalike.data.dataset import Dataset
 from lookalike.data.sampling import BalancedSampler, BatchSettings
 from lookalike.errors import LookalikeError
@@ -234,9 +234,8 @@ def train_baseline(kind: type[Baseline], backbone: Source, trainer: SegmenterTra
             return model.loss(model.trunk(normalise(pixels)), torch.from_numpy(numbers[rows]).to(runtime.device))
 
     pretrained, images = baseline.trunk if backbone.weights else None, len(trainer.train)
-    loop = SupervisedLoop(
-        "Classifier", baseline, pretrained, loss_of, updated(settings, batch=_BATCH.size), images, runtime
-    )
+    own, rates = updated(settings, batch=_BATCH.size), segmenter_optimiser(settings)
+    loop = SupervisedLoop("Classifier", baseline, pretrained, loss_of, own, rates, images, runtime)
     loop.run("Classifier", loop.deadline(deadline), None)
 
     @torch.no_grad()

@@ -189,6 +189,7 @@ def set_up(
         drawn=drawn,
         structures=tuple(structures),
         cases=model.cases if model.cases.whole else CaseKind(),
+        held_out=np.setdiff1d(dataset.rows("val"), np.array(drawn.cases, int)),
     )
     return SegmenterSetup(plan.network, dataset, truths, trainer)
 
@@ -291,8 +292,7 @@ def train_unet(
     segmenter = trainer.from_proxies(
         proxies, deadline, Checkpoints(run.segmenter_checkpoint, started, checkpoint), state
     )
-    held_out = np.setdiff1d(setup.dataset.rows("val"), np.array(trainer.drawn.cases, int))
-    segmenter = trainer.with_least_peak(segmenter, held_out)
+    segmenter = trainer.with_least_peak(segmenter)
     segmenter.map_weights = {key: checkpoint[key] for key in (EVIDENCE, PROBE) if checkpoint.get(key) is not None}
     return Trained(segmenter, setup)
 

@@ -15,7 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lookalike.cache.images import ImageCache
 from lookalike.cache.records import evenly_spaced
-from lookalike.config.segmenter import SHARE_OF_THE_TIME_FOR_MAPS, SegmentSettings
+from lookalike.config.segmenter import SHARE_OF_THE_TIME_FOR_MAPS, SegmentSettings, segmenter_optimiser
 from lookalike.console import note, warn
 from lookalike.data.cases import CaseKind
 from lookalike.data.views import ViewSettings
@@ -24,6 +24,7 @@ from lookalike.inference.description import Architecture
 from lookalike.io.structures import Structure
 from lookalike.metrics.overlap import THRESHOLDS
 from lookalike.networks.devices import Runtime, seeded
+from lookalike.segment.batches import Windows, favouring_objects
 from lookalike.segment.prediction import Description, Record
 from lookalike.segment.prompts import sharpened
 from lookalike.segment.proxies import MapSource, choose_threshold, dice_curve, maps_until, proxy_masks, until
@@ -45,8 +46,8 @@ _MOST_SLICES_WITH_MAPS = 32
 _DRAWN_FOR_HALF_A_BATCH = 30
 _WEIGHT_OF_PRESENCE, _SHARE_AT_THE_PEAK = 0.3, 0.002
 _SHARE_OF_EMPTY_MASKS, _MOST_OBJECTS_LOST = 0.97, 0.2
-_FEWEST_PEAKS, _MOST_PEAKS = 10, 200
-_MASKS_FOR_THE_SHARES = 64
+_FEWEST_PEAKS, _MOST_PEAKS = 5, 200
+_MASKS_OF_THE_SAMPLE = 64
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class SegmenterTrainer:
     """The true masks that the U-Net is trained on."""
     structures: tuple[Structure, ...] = ()
     cases: CaseKind = field(default_factory=CaseKind)
+    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """The rows of the cases that are not trained on, and whose labels may choose the peak that a mask needs."""
 
     @property
     def size(self) -> Shape:
@@ -178,7 +181,8 @@ class SegmenterTrainer:
         def targets_of(picks: np.ndarray) -> Tensor:
             return torch.stack([target_of(pick) for pick in picks.tolist()])
 
-        numbers, chances = np.concatenate([proxies.numbers, np.array(self.drawn.numbers, int)]), None
+        numbers = np.concatenate([proxies.numbers, np.array(self.drawn.numbers, int)])
+        chances = np.ones(len(numbers))
         if drawn := len(self.drawn):
             # A drawn mask is worth several proxy masks, but the background class must keep its share of the images.
             is_blank = (
@@ -190,8 +194,18 @@ class SegmenterTrainer:
             chances = np.append(
                 np.where(is_blank, 1 / (drawn + guessed), (1 - share) / max(1, guessed)), [share / drawn] * drawn
             )
-            chances /= chances.sum()
+        is_shown = (maps > proxies.record.threshold).flatten(1).any(dim=1).numpy()
+        chances = self.favouring_objects(chances / chances.sum(), np.append(is_shown, self.drawn.present.any(axis=1)))
         return self.from_targets(numbers, targets_of, proxies.record, deadline, checkpoints, state, chances)
+
+    def favouring_objects(self, chances: np.ndarray, has_object: np.ndarray) -> np.ndarray | None:
+        """Return the chances with which the images are drawn for a batch, or None if the recipe draws them evenly."""
+        return favouring_objects(chances, has_object) if self._is_improved else None
+
+    @property
+    def _is_improved(self) -> bool:
+        """Whether the U-Net's training departs from the ADSL paper, which does not learn from drawn masks."""
+        return bool(self.drawn) or self.settings.recipe != "paper"
 
     def from_targets(
         self,
@@ -214,9 +228,12 @@ class SegmenterTrainer:
             unet = UNet(self.encoder, settings.width, self.size, self.encoder_weights, len(self.structures) or 1).to(
                 device
             )
-        if is_improved := bool(self.drawn) or settings.recipe != "paper":
-            picks = np.random.default_rng(0).choice(len(numbers), (_MASKS_FOR_THE_SHARES, 1), p=chances)
+        windows = None
+        if self._is_improved:
+            picks = np.random.default_rng(0).choice(len(numbers), (_MASKS_OF_THE_SAMPLE, 1), p=chances)
             unet.start_from(torch.cat([targets_of(pick).float().mean(dim=(2, 3)) for pick in picks]).mean(dim=0))
+            # Several structures need whole images, since their places often tell them apart.
+            windows = None if self.structures[1:] else Windows.for_masks(targets_of(picks[:, 0])[:, 0])
         description = Description(
             settings=settings,
             encoder=self.encoder,
@@ -232,16 +249,19 @@ class SegmenterTrainer:
             pixels = frames_of(self.images.read_several(numbers[picks].tolist()), self.size).to(device)
             zooms = torch.empty(len(picks)).uniform_(*_ZOOMS)
             pixels, targets = augmented(pixels, targets_of(picks).to(device), zooms, _SHIFT, self.views)
+            if windows:
+                pixels, targets = windows.cut(pixels, targets, rng)
             with self.runtime.autocast():
                 logits = model(pixels)
             loss = binary_cross_entropy_with_logits(logits, targets)  # Equation 5 of the ADSL paper.
-            if is_improved or self.images.has_cases:
+            if self._is_improved or self.images.has_cases:
                 loss = loss + _dice_loss(logits, targets) + _WEIGHT_OF_PRESENCE * _presence_loss(logits, targets)
             return loss
 
         validate = partial(self._validate, Segmenter(description, unet)) if self.true_masks else None
         pretrained = unet.down if self.encoder_weights else None
-        loop = SupervisedLoop("U-Net", unet, pretrained, loss_of, settings, len(numbers), self.runtime, validate)
+        rates = segmenter_optimiser(settings, self.encoder.name if self.encoder else None)
+        loop = SupervisedLoop("U-Net", unet, pretrained, loss_of, settings, rates, len(numbers), self.runtime, validate)
         if state:
             loop.load_state_dict(state)
         loop.run("U-Net", loop.deadline(deadline), checkpoints)
@@ -255,14 +275,27 @@ class SegmenterTrainer:
             record = updated(record, validation_dice=best["score"], output_threshold=best["threshold"])
         return Segmenter(updated(description, record=record), unet)
 
-    def with_least_peak(self, segmenter: Segmenter, rows: np.ndarray) -> Segmenter:
-        """Return the segmenter with the peak probability that a mask needs, chosen on the labels of held-out `rows`.
+    def _rows_for_peaks(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the held-out images without an object and those with one, or None if they set no least peak.
 
-        Nearly all images of the background class then get an empty mask, unless too many other images would too.
+        A validation mask says whether its image has an object. For the other images, the class says so.
         """
-        background, labels = self.settings.background_class, self.labels[rows]
-        kinds = rows[labels == background], rows[~np.isin(labels, ["", background or ""])]
-        if self.settings.recipe == "paper" or self.images.has_cases or min(map(len, kinds)) < _FEWEST_PEAKS:
+        masks, background = self.true_masks or TrueMasks(), self.settings.background_class
+        rows, is_shown = np.array(masks.rows, int), masks.present.any(axis=1)
+        labelled = np.setdiff1d(self.held_out[self.labels[self.held_out] != ""], rows)
+        is_background = self.labels[labelled] == background
+        kinds = np.union1d(rows[~is_shown], labelled[is_background]), rows[is_shown]
+        if background:
+            kinds = kinds[0], np.union1d(kinds[1], labelled[~is_background])
+        is_of_use = self.settings.recipe != "paper" and not self.images.has_cases
+        return kinds if is_of_use and min(map(len, kinds)) >= _FEWEST_PEAKS else None
+
+    def with_least_peak(self, segmenter: Segmenter) -> Segmenter:
+        """Return the segmenter with the peak probability that a mask needs, chosen on held-out images.
+
+        Nearly all images without an object then get an empty mask, unless too many other images would too.
+        """
+        if not (kinds := self._rows_for_peaks()):
             return segmenter
 
         def peaks(rows: np.ndarray) -> np.ndarray:
@@ -276,12 +309,17 @@ class SegmenterTrainer:
         return Segmenter(updated(segmenter.description, record=record), segmenter.unet)
 
     def _validate(self, segmenter: Segmenter, steps: int) -> dict[str, float]:
-        """Return the mean Dice on the validation masks, and the threshold on the U-Net's output that gives it."""
+        """Return the mean Dice on the validation masks, and the threshold on the U-Net's output that gives it.
+
+        If a least peak will keep the masks of empty images empty, those images are left out. They would otherwise
+        favour a threshold so high that it shrinks every true object.
+        """
         assert self.true_masks
+        masks = (self._rows_for_peaks() and self.true_masks.with_object()) or self.true_masks
         segmenter.unet.eval()
         with self.runtime.autocast():
-            batches = (segmenter.per_structure(batch) for _, batch in self.true_masks.batches(self.images))
-            curve = self.true_masks.dice_curves(chain.from_iterable(batches))[0].mean(axis=(0, 1))
+            batches = (segmenter.per_structure(batch) for _, batch in masks.batches(self.images))
+            curve = masks.dice_curves(chain.from_iterable(batches))[0].mean(axis=(0, 1))
         index = np.searchsorted(THRESHOLDS, 0.5) if self.settings.recipe == "paper" else curve.argmax()
         note(f"Step {steps:,}: validation Dice {100 * curve[index]:.1f} at a threshold of {THRESHOLDS[index]:.2f}.")
         return {"score": float(curve[index]), "threshold": float(THRESHOLDS[index])}

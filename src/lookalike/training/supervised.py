@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from lookalike.config.effort import seconds_of
-from lookalike.config.segmenter import VALIDATIONS, SegmentSettings, segmenter_budget, segmenter_optimiser
+from lookalike.config.segmenter import VALIDATIONS, SegmentSettings, segmenter_budget
+from lookalike.config.settings import OptimiserSettings
 from lookalike.networks.devices import Runtime, seeded
 from lookalike.networks.distributed import ProcessGroup
 from lookalike.training.loop import Deadline, Loop, OpenRound
@@ -26,16 +27,16 @@ class SupervisedLoop(Loop):
         pretrained: nn.Module | None,
         loss_of: Callable[[Any, np.random.Generator], Tensor],
         settings: SegmentSettings,
+        rates: OptimiserSettings,
         images: int,
         runtime: Runtime,
         validate: Callable[[int], dict[str, float]] | None = None,
     ) -> None:
-        """Prepare to train `model`, of which the submodule `pretrained` learns at a lower rate.
+        """Prepare to train `model`, of which the submodule `pretrained` learns at the backbone's rate.
 
         `loss_of(model, rng)` draws a batch and returns its loss. `validate(steps_done)` returns the validation metrics,
         which must include `score`.
         """
-        rates = segmenter_optimiser(settings)
         super().__init__(segmenter_budget(settings, images), rates, settings.seed, ProcessGroup(), runtime)
         self.step_purpose, self.model, self._loss_of, self._validate = name, model, loss_of, validate
         pretrained_parameters = dict.fromkeys(pretrained.parameters() if pretrained else ())
