@@ -304,7 +304,9 @@ class SegmenterTrainer:
             return np.concatenate([values.max(axis=(1, 2, 3)) for values in found])
 
         without, others = map(peaks, kinds)
-        least = min(np.quantile(without, _SHARE_OF_EMPTY_MASKS), np.quantile(others, _MOST_OBJECTS_LOST))
+        # A few masks that are empty by mistake must not cost many more images their masks.
+        most_lost = min(_MOST_OBJECTS_LOST, len(kinds[0]) / len(kinds[1]))
+        least = min(np.quantile(without, _SHARE_OF_EMPTY_MASKS), np.quantile(others, most_lost))
         record = updated(segmenter.description.record, least_peak=float(least))
         return Segmenter(updated(segmenter.description, record=record), segmenter.unet)
 
