@@ -15,12 +15,15 @@ import lookalike
 from lookalike.config.segmenter import SegmentSettings
 from lookalike.data.split_file import read_split
 from lookalike.io import mask_folders
+from lookalike.io.masks import Regions
 from lookalike.metrics.overlap import THRESHOLDS
 from lookalike.segment import probe
 from lookalike.segment.job import prepare
 from lookalike.segment.maps import AttentionMaps
+from lookalike.segment.packed import PackedRegions
 from lookalike.segment.proxies import dice_curve
 from lookalike.segment.segmenter import open_segmenter
+from lookalike.segment.truths import TrueMasks
 from lookalike.segment.unet import UNet
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
@@ -194,6 +197,27 @@ def test_validation_labels_set_the_peak_that_a_mask_needs(segmented_run, tmp_pat
     assert (after[order[20:]] == before[order[20:]]).all()
     # If the background class has the highest peaks, only a fifth of the other images may lose their masks.
     assert (with_background(order[40:])[order[8:]] == before[order[8:]]).all()
+
+
+def test_empty_validation_masks_set_the_least_peak_and_not_the_threshold(segmented_run, tmp_path):
+    folder = RunFolder(segmented_run)
+    segmenter = open_segmenter(folder, "cpu")
+    trainer = prepare(folder, segmenter.description.settings, None, Cache(tmp_path), "cpu").trainer
+    values = segmenter.probabilities(trainer.images.read_several(list(range(60))))
+    order, size = np.argsort(values.max(axis=(1, 2))).tolist(), trainer.size
+
+    def with_empty(empty):
+        drawn = [(values[row] > segmenter.threshold) & (row not in empty) for row in order]
+        regions = [PackedRegions.at_size(Regions(size, {1: mask} if mask.any() else {}), size) for mask in drawn]
+        return replace(trainer, true_masks=TrueMasks(order, order, regions, [1.0] * 60))
+
+    # The U-Net outlines something in every empty image, which a higher threshold would hide.
+    metrics = with_empty(order[:45])._validate(segmenter, 0)
+    assert metrics["threshold"] == pytest.approx(segmenter.threshold, abs=0.021)
+    assert metrics["score"] > 0.95
+    # Five masks are empty by mistake, so no more than five other images may lose theirs.
+    after = with_empty(order[-5:]).with_least_peak(segmenter).probabilities(trainer.images.read_several(order))
+    assert (after.max(axis=(1, 2)) > segmenter.threshold).tolist() == [False] * 5 + [True] * 55
 
 
 def test_an_untrained_unet_starts_at_the_structures_shares():
