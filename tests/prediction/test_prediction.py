@@ -94,7 +94,7 @@ def test_the_command_python_and_the_server_agree(own_run, table, pictures, tmp_p
         == answer.differential
     )
     # At the default level every class would be too rare to be ruled out.
-    assert "calibrated on 16" in outcome.err and "Ruling" not in outcome.err
+    assert "calibrated on 16" in outcome.err and "can never be ruled out" not in outcome.err
     alarm, basis = answer.notes  # The tiny model predicts no better than a constant.
     assert alarm.startswith("Do not rely") and "calibrated on 16" in basis
     client = TestClient(create_app(open_service(own_run), None), base_url="http://localhost")
@@ -115,7 +115,8 @@ def test_too_few_validation_images_rule_nothing_out_and_an_odd_image_gets_no_ans
     answer = model.predict([*pictures[:20], tmp_path / "a.png"])
     assert all(sorted(own) == model.classes for own in answer.differential)
     alarm, _, too_rare = answer.notes
-    assert alarm.startswith("Do not rely") and "takes 9 validation images" in too_rare
+    assert alarm.startswith("Do not rely") and too_rare.startswith(f"The classes {model.classes[0]}, ")
+    assert "can never be ruled out, because each has fewer than 9 validation " in too_rare
     assert (answer.unfamiliar[-1], answer.predicted[-1], answer.probabilities[-1].tolist()) == (True, None, [0.25] * 4)
     assert answer.unfamiliar.mean() < 0.5
     assert len(model.predict(tmp_path / "a.png", level=0.5).differential[0]) == 4

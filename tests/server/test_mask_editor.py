@@ -191,7 +191,9 @@ def test_a_box_is_carried_through_the_slices_and_accepted_at_once(tmp_path, quic
     expect(page.locator("#mask-origin")).to_contain_text("no mask yet")
     drag(page, page.locator("#outlined canvas").first, (0.32, 0.15), (0.68, 0.85))
     page.click("#carry")
-    expect(page.locator("#done")).to_contain_text("from slice 3 to 7.")
+    expect(page.locator("#done")).to_contain_text("Mask extended to slices 3 to 7.")
+    expect(page.locator("#done")).to_contain_text("accepted before stay as they are")
+    expect(page.locator("#clear-mask")).to_have_text("Clear this slice")
     assert not any(areas())
     # The slice that was accepted as empty stays so.
     page.get_by_role("button", name="Accept 4 changed slices").click()
@@ -209,7 +211,7 @@ def test_the_page_searches_by_the_masks_as_the_command_does(segmented_run, serve
     page = visit(f"{(address := serve(segmented_run))}{search_by(query)}")
     results(page)
     page.click("#by-masks")
-    expect(page.locator("#results-status")).to_contain_text("the masks")
+    expect(page.locator("#results-status")).to_contain_text("the outlined area")
     rows = lookalike.load(segmented_run).search(query, mask="auto", gallery_masks="auto", exclude_own_group=True)
     assert results(page) == [row["path"].rpartition("/")[2] for row in rows]
     why = get(address, f"cases/{case_id(query)}/explain/{case_id(rows[0]['path'])}", mask=True, gallery_masks=True)

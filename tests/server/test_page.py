@@ -73,6 +73,7 @@ def test_the_prediction_is_one_sorted_list_and_filters_change_only_its_examples(
         shown, is_possible = float(row.locator("b").inner_text().strip("<>%")), model.classes[number] in possible
         assert shown == pytest.approx(100 * answer.probabilities[0, number], abs=1) and shown < 100
         assert ("Cannot be ruled out" in row.inner_text()) == is_possible
+        assert ("Unlikely, but possible" in row.inner_text()) != is_possible
         nearest = names(model.search(pictures[30], 3, where=f"label={model.classes[number]}"))
         assert examples(row) == nearest * is_possible
     expect(page.locator("#scale")).to_contain_text("not a probability. In this gallery")
@@ -330,7 +331,10 @@ def test_marks_and_a_concept_steer_the_search_as_in_python(visit, address, model
     assert results(page) == names(expected)
     page.locator("#neighbours .open").first.click()
     expect(page.locator("#sum")).to_contain_text(f"Similarity {expected[0]['similarity']:.3f}")
-    expect(page.locator("#side-a .note")).to_contain_text(re.compile("from your marks.*from “hair”"))
+    expect(note := page.locator("#side-a .note")).to_contain_text(re.compile("from your marks.*from “hair”"))
+    written = note.inner_text().replace("\u2212", "-").replace("- ", "-")
+    total, *terms = map(float, re.findall(r"-?\d+\.\d+", written))
+    assert sum(terms) == pytest.approx(total, abs=1e-6)
 
 
 def test_masks_can_be_outlined(visit, address, pictures):

@@ -74,7 +74,7 @@ def test_a_case_opens_by_itself_and_takes_an_overlay_and_a_tool(visit, address, 
     plain, image = pixels(page, "case"), lookalike.read_image(pictures[0].with_name(name))
     assert plain[plain.any(axis=2)].mean(axis=0) == pytest.approx(image.mean((0, 1)), abs=6) and not searches(page)
     check_accessibility(page)
-    page.locator("#case").get_by_label("Outline the mask").check()
+    page.locator("#case").get_by_label("Show the predicted or accepted mask").check()
     assert np.abs(pixels(page, "case") - plain).max() > 50
 
     page.evaluate("""async () => {
@@ -226,7 +226,8 @@ def test_a_frame_opens_in_its_video_and_stays_the_case(visit, serve, own_run, tm
     stage(page, "case").press("PageDown")
     expect(caption).to_contain_text("exam.mp4 Frame at 0.4 s (3 of 4)")
     expect(page.locator("#case .caveat")).to_contain_text("another frame")
-    page.click("#case .best")
+    expect(page.locator("#find-similar")).to_have_text("Search with the frame at 0.2 s")
+    page.locator("#case").get_by_role("button", name="Back to the frame at 0.2 s").click()
     expect(caption).to_contain_text("Frame at 0.2 s")
     expect(page.locator("#case .caveat")).to_be_empty()
 

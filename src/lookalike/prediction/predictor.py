@@ -12,7 +12,7 @@ from safetensors.numpy import save
 from scipy.special import softmax
 
 from lookalike.data.labels import UNKNOWN, Classes, LabelKind
-from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.errors import LookalikeError, Message, in_words, some_of
 from lookalike.inference.encoded import Encoded
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Decisions, HeldOut, OperatingPoint
@@ -42,6 +42,14 @@ _BY_FRAME_NOTE = (
     "are the mean over the frames that show its predicted class, or over all frames if none stands out. They are "
     "not calibrated for whole cases. A class that one frame shows at 99% is never ruled out."
 )
+_MOST_NAMED = 8
+
+
+def _too_rare_note(rare: list[str], needed: int, unit: str) -> str:
+    """Name the classes that are in every differential. The web page finds their names by the words around them."""
+    names = in_words(rare) if len(rare) <= _MOST_NAMED else some_of(rare, _MOST_NAMED)
+    noun, each = ("class", "it") if len(rare) == 1 else ("classes", "each")
+    return f"The {noun} {names} can never be ruled out, because {each} has fewer than {needed} validation {unit}."
 
 
 class Examples(NamedTuple):
@@ -358,11 +366,8 @@ class Predictor:
         pairs = np.unique(np.column_stack([self.score_labels, self.score_groups]), axis=0)
         counts, needed = np.bincount(pairs[:, 0], minlength=len(classes)), fewest_groups(level)
         if rare := [name for name, count in zip(classes, counts, strict=True) if count < needed]:
-            apart = ", each from another patient or group" * (len(pairs) < len(self.scores))
-            notes.append(
-                f"Ruling a class out at {100 * level:g}% takes {needed} validation images of it{apart}. These "
-                f"classes have fewer, so they are never ruled out: {some_of(rare)}."
-            )
+            unit = "patients or groups" if len(pairs) < len(self.scores) else "images"
+            notes.append(_too_rare_note(rare, needed, unit))
         return notes + cannot_flag
 
     def write(self, path: Path, model: str) -> None:

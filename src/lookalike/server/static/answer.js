@@ -36,7 +36,7 @@ function row(name, { found: { answer, by_class }, mask }) {
     element("span", { className: "class" }, className(name)),
     element("b", {}, percent(probability)),
     element("div", { className: "meter" }, bar),
-    element("span", { className: "verdict" }, isPossible && element("mark", {}, "Cannot be ruled out")),
+    element("span", { className: "verdict" }, isPossible ? element("mark", {}, "Cannot be ruled out") : element("small", {}, "Unlikely, but possible")),
     element("div", { className: "nearest" }, ...(pictures ?? []), pictures?.length === 0 && element("small", {}, "No example")),
     whyButton(name, className(name)),
   );
@@ -115,7 +115,8 @@ function classList(search) {
   const examples = !search.filters.length ? "" : search.options.where.some((one) => one.startsWith("label")) ? " that pass your filters, except the filter by label" : " that pass your filters";
   const often = `about ${10 * LEVEL} of 10`, promise = hasFindings() ? `Of the findings that are really present, ${often} get on it` : `For ${often} new ${answer.frames ? "frames" : "cases"}, the true class is on it`;
   const meaning = `“Cannot be ruled out” marks a shortlist of what to consider. ${promise}${answer.frames && hasFindings() ? " in a single frame" : ""}.`;
-  const isOvertaken = needed > possible.length;
+  const unmarked = possible.length < names.length && `A ${noun} without the mark is still possible.`;
+  const thresholds = unmarked && possible.length && `Each ${noun} has its own threshold for the mark, which is low if the model easily misses it. So one can be marked while another that is as likely, or likelier, is not.`;
   return [
     decision(answer),
     heading("The model’s prediction", possible.length ? `The small pictures are the most similar cases of each ${noun}${examples}.` : "No finding is likely."),
@@ -124,7 +125,7 @@ function classList(search) {
     rows(names.slice(0, inSight), 1),
     folded.length > 0 && element("details", { className: "folded" }, element("summary", { key: "further" }, foldedTitle), rows(folded, inSight + 1)),
     grade !== null && hint(`The expected grade is ${grade.toFixed(1)}.`),
-    basis([meaning, ...(isOvertaken ? [`A ${noun} that the model easily misses gets on it even at a low probability, ahead of likelier ones.`] : []), ...answer.notes]),
+    basis([meaning, unmarked, thresholds, ...answer.notes].filter(Boolean)),
   ];
 }
 
@@ -150,7 +151,8 @@ export function answerInWords(answer) {
   if (answer.unfamiliar) return `No prediction. ${decisionInWords(answer).join(" ")}`.trim();
   if (hasNumbers()) return `Predicted value: ${valueInWords(answer).join("")}.`;
   const possible = `Cannot be ruled out: ${answer.differential.map(className).join(", ") || "nothing"}.`;
-  return [`Prediction: ${listed(likeliestFirst(answer), answer)}.`, possible, ...decisionInWords(answer), framesInWords(answer.frames)].filter(Boolean).join(" ");
+  const others = answer.differential.length < Object.keys(answer.probabilities).length && "What is not on that list is unlikely, but possible.";
+  return [`Prediction: ${listed(likeliestFirst(answer), answer)}.`, possible, others, ...decisionInWords(answer), framesInWords(answer.frames)].filter(Boolean).join(" ");
 }
 
 /**

@@ -6,6 +6,7 @@ import { getJson, latest } from "./api.js";
 import { closesByAddress, setOpen } from "./dialogs.js";
 import { byId, fixed, whenChanged } from "./dom.js";
 import { styleChoice } from "./heat.js";
+import { SUBSPACE_MEANINGS } from "./info.js";
 import { Match } from "./match.js";
 import { asking } from "./query.js";
 import { circumstances } from "./record.js";
@@ -13,6 +14,7 @@ import { saveSheet } from "./sheet.js";
 import { positionOf } from "./steps.js";
 import { Viewer } from "./viewer.js";
 
+const NEGLIGIBLE = 0.005;
 const dialog = byId("compare");
 const viewers = { a: new Viewer(byId("pair"), "side-a", "Query"), b: new Viewer(byId("pair"), "side-b", "Similar case") }, { a, b } = viewers;
 const style = styleChoice(byId("match-style"), pointed);
@@ -26,23 +28,28 @@ function pointed() {
   for (const viewer of [a, b]) viewer.redraw();
 }
 
-/** Say how much of the similarity lies outside one side's map. */
+/** Write the similarity as a sum of one side's map and what lies outside it, unless the latter is negligible. */
 function noteOn(side, why) {
   const steered = side === "a" ? Object.entries(why.refinements) : [], parts = why[`parts_${side}`];
   const own = parts?.[side === "a" ? why.query_image : why.image], inMap = why.similarity - why[`whole_${side}`];
   const rest = why.similarity - (own ?? inMap) - steered.reduce((sum, [, share]) => sum + share, 0);
+  if (Math.abs(rest) < NEGLIGIBLE && !steered.length) return "";
   const others = [
-    Math.abs(rest) >= 5e-4 && `${fixed(rest)} from ${parts ? "the rest of the case" : "the image as a whole"}`,
-    ...steered.map(([name, share]) => `${fixed(share)} from ${name === "marks" ? "your marks" : `“${name}”`}`),
+    Math.abs(rest) >= 5e-4 && [rest, parts ? "the rest of the case" : "the image as a whole"],
+    ...steered.map(([name, share]) => [share, name === "marks" ? "your marks" : `“${name}”`]),
   ].filter(Boolean);
   const source = parts ? `this ${positionOf(viewers[side].display, side === "a" ? why.query_image : why.image).stack?.noun ?? "image"}` : "the map’s regions";
-  return others.length ? `Seen from this side, ${fixed(own ?? inMap)} of the similarity comes from ${source}, and ${others.join(", and ")}.` : "";
+  // The first term takes up the rounding of the others, so that the sum holds as it is written.
+  const first = others.reduce((left, [share]) => left - Number(share.toFixed(3)), why.similarity);
+  const terms = others.map(([share, name]) => ` ${share < 0 ? "−" : "+"} ${fixed(Math.abs(share))} from ${name}`);
+  return `Similarity ${fixed(why.similarity)} = ${fixed(first)} from ${source}${terms.join("")}.`;
 }
 
 /** `best` has the number of the image that matters most on each side, if the pair is new. */
 function showMatch(why, best = {}) {
   match = why && new Match(why, style);
-  const shares = why?.subspaces.length > 1 ? `, of which ${why.subspaces.map((share, index) => `${fixed(share)} from ${why.subspace_names[index]}`).join(", ")}` : "";
+  const explained = (name) => (SUBSPACE_MEANINGS[name] ? `${name} (${SUBSPACE_MEANINGS[name]})` : name);
+  const shares = why?.subspaces.length > 1 ? `, of which ${why.subspaces.map((share, index) => `${fixed(share)} from ${explained(why.subspace_names[index])}`).join(", ")}` : "";
   const approximate = why?.from_preview ? " An original file is not available, so that case's map is made from its preview, and is approximate." : "";
   byId("compare-title").textContent = why?.similarity <= 0 ? "Why they match poorly" : "Why they match";
   byId("sum").textContent = why ? `Similarity ${fixed(why.similarity)}${shares}.${approximate}` : "";

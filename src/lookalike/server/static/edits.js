@@ -33,7 +33,7 @@ function entry(edit) {
 
 export const showEdits = latest(async (signal) => {
   const { edits, total } = await latestEdits("labels/edits", wanted, signal);
-  byId("edits-status").textContent = `${labels.edited ? `${counted(labels.edited, "case")} edited.` : "None yet."} Edits are kept with the run, and your own files stay as they are.`;
+  byId("edits-status").textContent = `${labels.edited ? `${counted(labels.edited, "case")} edited.` : "None yet."} Edits are saved on the server, and your original files stay as they are.`;
   redraw(byId("edits"), edits.map(entry), byId("edits-title"));
   byId("older-edits").hidden = edits.length >= total;
 });

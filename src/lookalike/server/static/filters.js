@@ -3,7 +3,7 @@
 import { changing } from "./actions.js";
 import { go, state } from "./address.js";
 import { getJson } from "./api.js";
-import { button, byId, element, redraw, whenChanged } from "./dom.js";
+import { button, byId, element, isNarrow, redraw, whenChanged } from "./dom.js";
 import { columnName, info, labels, valueName } from "./info.js";
 import { reported, showError } from "./notices.js";
 
@@ -32,17 +32,29 @@ function boundOf(column, title, sign, placeholder) {
   return element("label", {}, title, element("input", { type: "number", step: "any", name, key: name, placeholder, onchange }));
 }
 
+/** Nobody picks a patient or a lesion from a list of ids, but slides and videos have names. */
+const isOffered = (column) => column !== "group" || ["slide", "video"].includes(info.group_noun);
+
+/** The shortest of the filters that could be typed for this gallery, if there is one. */
+function exampleFilter(filters, ranges) {
+  const examples = Object.entries(filters).filter(([column]) => isOffered(column)).flatMap(([column, values]) => {
+    if (!Object.hasOwn(ranges, column)) return (values ?? []).filter(Boolean).map((value) => `${columnName(column)}=${valueName(column, value)}`);
+    const [low, high] = ranges[column];
+    return [`${columnName(column)} ≥ ${Number(((low + high) / 2).toPrecision(1))}`];
+  });
+  return examples.sort((a, b) => a.length - b.length)[0];
+}
+
 const drawColumns = whenChanged((filters, ranges) => {
   const open = bar.querySelector("details[open]")?.title;
   redraw(byId("columns"), Object.entries(filters).map(([column, values]) => {
     const range = Object.hasOwn(ranges, column) && ranges[column];
-    // Nobody picks a patient or a lesion from a list of ids, but slides and videos have names.
-    if ((column === "group" && !["slide", "video"].includes(info.group_noun)) || !(values || range)) return null;
+    if (!isOffered(column) || !(values || range)) return null;
     const controls = range ? [boundOf(column, "From", ">=", range[0]), boundOf(column, "To", "<=", range[1])] : values.toSorted((a, b) => !a - !b).map((value) => choiceOf(column, value));
     return element("details", { name: "column", title: column, open: column === open }, element("summary", { key: `column ${column}` }, columnName(column)), element("fieldset", { ariaLabel: columnName(column) }, ...controls));
   }));
-  const [column, range] = Object.entries(ranges)[0] ?? [];
-  byId("condition").placeholder = range && column.length < 6 ? `or type: ${column} ≥ ${Number(((range[0] + range[1]) / 2).toPrecision(1))}` : "or type a filter";
+  const example = exampleFilter(filters, ranges);
+  byId("condition").placeholder = example ? `${isNarrow() ? "" : "or type, "}e.g. ${example}` : "or type a filter";
 });
 
 const withClassName = (condition) => condition.replace(/^(label(?:[!<>]=|[<>]))(.*)$/s, (_, start, value) => start + valueName("label", value));

@@ -9,6 +9,7 @@ export const COLOURS = [
   "#882255", "#999933", "#44aa99", "#ee3377", "#117733", "#aa44dd", "#222222", "#d4c21a",
 ];
 export const NO_COLOUR = "#b4bcc6", NO_FINDING = "No Finding";
+export const SUBSPACE_MEANINGS = { diagnosis: "judged from the image, not its label", content: "shapes and structures", appearance: "colour and texture" };
 
 // A label that is only a number gets a noun in front, since it would otherwise read as a rank or a count.
 const NOUNS = { classes: "Class", grades: "Grade", findings: "Finding", numbers: "Value" };
@@ -40,8 +41,14 @@ export function partsOf(label) {
 
 const nameOf = (part) => classNames.get(part) ?? (/^-?[\d.]+$/.test(part) ? `${NOUNS[info.label_kind]} ${plain(part)}` : part);
 export const className = (label) => partsOf(label).map(nameOf).join(", ") || "No label";
-/** Give a note from the server the page's word for a group, and the full names of the classes that follow a colon. */
-export const inPageWords = (note) => note.replace("patient or group", info.group_noun).replace(/(?<=: .*)(?<=: |, | and )[^,:]+?(?=,| and |\.(?: |$))/g, (label) => classNames.get(label) ?? label);
+const fullName = (label) => classNames.get(label) ?? label;
+const groupsInWords = () => info.group_noun.split(" or ").map((noun) => ({ series: "series", study: "studies" })[noun] ?? `${noun}s`).join(" or ");
+/** Give a note from the server the page's word for a group, and the full names of the classes that open it or follow a colon. */
+export const inPageWords = (note) => note
+  .replace("patient or group", info.group_noun)
+  .replace("patients or groups", groupsInWords)
+  .replace(/(?<=: .*)(?<=: |, | and )[^,:]+?(?=,| and |\.(?: |$))/g, fullName)
+  .replace(/(?<=^The class(?:es)? ).+(?= can never be ruled out)/, (labels) => labels.split(/(, | and )/).map(fullName).join(""));
 export const columnName = (column) => (column === "group" ? info.group_noun : column);
 export const valueName = (column, value) => (column === "label" ? className(value) : plain(value) || "(blank)");
 

@@ -10,14 +10,16 @@ import { outline, undoMasks, watchOutlining } from "./outlining.js";
 const AT_ONCE = 12;
 let offered = [], wanted = EDITS_ON_A_PAGE, isCheckingAll = false;
 
+const checkAllInWords = () => (isCheckingAll ? "Stop scoring" : "Score the remaining cases");
+
 function drawDoubts({ cases, checked, total }) {
-  const isRanked = cases.some(({ doubt }) => doubt !== null), among = checked < total ? `the ${checked.toLocaleString("en")} checked so far, of ` : "";
+  const isRanked = cases.some(({ doubt }) => doubt !== null), part = checked < total ? `${checked.toLocaleString("en")} of ` : "";
   offered = cases;
   byId("unsure-title").textContent = isRanked || !total ? "Doubtful masks" : "Draw these masks";
   byId("unsure-status").textContent = !total ? "No case is waiting for a mask."
-    : isRanked ? `The model is least sure of these, among ${among}${counted(total, "case")}. A picture without an outline has an empty mask. Click one to correct it.`
-    : "The run has no segmenter yet. Click a case to outline its object. About ten masks are a start.";
-  Object.assign(byId("check-all"), { hidden: !isRanked || checked >= total, textContent: isCheckingAll ? "Stop checking" : "Check all cases" });
+    : isRanked ? `The model has scored ${part}${counted(total, "case")}, and is least sure of these. A picture without an outline has an empty mask. Click one to correct it.`
+    : "No model predicts masks yet. Click a case to outline its object. About ten masks are a start.";
+  Object.assign(byId("check-all"), { hidden: !isRanked || checked >= total, textContent: checkAllInWords() });
   redraw(byId("unsure"), cases.map((one) => card(one, { open: () => outline(one), mask: isRanked || null, isLabelled: "label" in info.filters })), byId("unsure-title"));
 }
 
@@ -45,7 +47,7 @@ function entry({ number, time, case: one, image }) {
 
 const showAccepted = latest(async (signal) => {
   const { edits, total, accepted } = await latestEdits("masks", wanted, signal);
-  byId("accepted-status").textContent = `${accepted ? `${counted(accepted, "mask")} accepted.` : "None yet."} Masks are kept with the run, and your own files stay as they are.`;
+  byId("accepted-status").textContent = `${accepted ? `${counted(accepted, "mask")} accepted.` : "None yet."} Accepted masks are saved on the server, and your original files stay as they are.`;
   redraw(byId("accepted"), edits.map(entry), byId("accepted-title"));
   byId("older-masks").hidden = edits.length >= total;
 });
@@ -70,7 +72,7 @@ watchOutlining(following, () => {
 });
 byId("check-all").onclick = () => {
   isCheckingAll = !isCheckingAll;
-  byId("check-all").textContent = isCheckingAll ? "Stop checking" : "Check all cases";
+  byId("check-all").textContent = checkAllInWords();
   if (isCheckingAll) showDoubts();
 };
 byId("older-masks").onclick = () => {

@@ -61,6 +61,7 @@ function show() {
   byId("accept-mask").disabled = byId("clear-mask").disabled = !drawing;
   const stack = neighbourhood(), count = image ? changedIn(image.id).length : 0, noun = stack?.noun ?? "image";
   byId("accept-mask").textContent = `Accept${stack ? ` this ${noun}` : ""}${drawing?.isEmpty ? " as empty" : ""}${image && following(image.id) && !viewer.facts?.has_many_images ? " and go on" : ""}`;
+  byId("clear-mask").textContent = viewer.facts?.has_many_images ? `Clear this ${noun}` : "Clear";
   byId("carry").textContent = isCarrying ? "Stop carrying" : `Carry to nearby ${noun}s`;
   Object.assign(byId("carry"), { hidden: !isCarrying && !(stack && drawing.takes_prompts), disabled: !isCarrying && drawing?.isEmpty });
   Object.assign(byId("accept-all"), { hidden: !drawing || count <= drawing.isChanged, textContent: `Accept ${counted(count, `changed ${noun}`)}` });
@@ -181,11 +182,15 @@ function carry() {
   isCarrying = true;
   inTurn(async (_, own) => {
     const reached = [own.number];
+    let kept = "";
     try {
       for await (const { number, drawing, runs } of carried(own, { ...options, drawingOf: (number) => drawingOf(own.id, number) })) {
         if (!isCarrying || image?.id !== own.id) break;
         reached.push(number);
-        if (drawing.origin === "accepted") continue;
+        if (drawing.origin === "accepted") {
+          kept = " Those that were accepted before stay as they are.";
+          continue;
+        }
         drawing.beginStep();
         drawing.replace(options.structure, runs);
         drafts.set(keyOf(own.id, number), drawing);
@@ -196,7 +201,7 @@ function carry() {
       isCarrying = false;
     }
     const [from, to] = [Math.min, Math.max].map((end) => end(...reached) - stack.first + 1);
-    if (image?.id === own.id) showDone(from === to ? `The object was not followed beyond this ${stack.noun}.` : `The object was followed from ${stack.noun} ${from} to ${to}. Look through them before you accept them.`);
+    if (image?.id === own.id) showDone(from === to ? `The mask was not extended beyond this ${stack.noun}.` : `Mask extended to ${stack.noun}s ${from} to ${to}. Look at each before you accept them.${kept}`);
   });
   show();
 }

@@ -14,6 +14,7 @@ import { outline } from "./outlining.js";
 import { QUERY, asking, currentQuery } from "./query.js";
 import { predictionInWords, warningsOf } from "./record.js";
 import { saveSheet } from "./sheet.js";
+import { ownFrame } from "./steps.js";
 import { Viewer } from "./viewer.js";
 
 const dialog = byId("reading");
@@ -93,6 +94,10 @@ export function showReading(shown) {
 }
 
 viewer.addEventListener("stepped", afterPause(() => dialog.open && viewer.number !== null && go({ image: viewer.number }, { replace: true }), 200));
+viewer.addEventListener("shown", () => {
+  const frame = ownFrame(viewer.display);
+  byId("find-similar").textContent = frame ? `Search with ${frame}` : "Find similar cases";
+});
 closesByAddress(dialog);
 byId("evidence").onchange = ({ target }) => go({ why: target.value || null, image: null }, { replace: true });
 byId("find-similar").onclick = () => go(toQuery({ case: state.look }));

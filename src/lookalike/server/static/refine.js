@@ -5,7 +5,7 @@ import { go, numbersIn, state } from "./address.js";
 import { previewOf } from "./cards.js";
 import { concepts, keptConcepts, withConcepts } from "./concepts.js";
 import { button, byId, capitalised, counted, element, isNarrow, redraw, whenChanged } from "./dom.js";
-import { className, hasFindings, hasGroups, info } from "./info.js";
+import { SUBSPACE_MEANINGS, className, hasFindings, hasGroups, info } from "./info.js";
 import { reported, showError } from "./notices.js";
 
 const MOST_CASES = 200, EXAMPLES_SHOWN = 6;
@@ -33,7 +33,7 @@ export const focus = () => ({
 
 export const focusInWords = () => [
   state.box && "a region",
-  state.by_masks && "the masks",
+  state.by_masks && "the outlined area",
   state.finding && `the regions that speak for ${className(state.finding)}`,
   state.appearance && `appearance at ${Math.round(100 * state.appearance)}%`,
   state.weights && `subspaces weighted ${state.weights.replaceAll(",", ":")}`,
@@ -69,7 +69,7 @@ const drawAppearance = whenChanged((chosen) => {
   row.hidden = !hasAppearance();
   const other = trained().length > 1 ? "diagnosis" : info.subspaces[0].name, outputs = row.querySelectorAll("output");
   row.querySelector(".meaning").textContent = capitalised(other);
-  row.querySelector("small").textContent = other === "diagnosis" ? "as the model judges it" : "what the image shows";
+  row.querySelectorAll("small").forEach((small, side) => { small.textContent = SUBSPACE_MEANINGS[side ? "appearance" : other]; });
   const show = (value) => {
     [outputs[0].textContent, outputs[1].textContent] = [`${100 - value}%`, `${value}%`];
     return `${value}% appearance`;

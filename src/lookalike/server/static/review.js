@@ -10,6 +10,7 @@ import { className, info, labels, revision } from "./info.js";
 import { edit, label, labelForm } from "./labelling.js";
 
 const AT_ONCE = 8, MOST_SKIPPED = 400;
+const WHAT_RUN_IS = "RUN stands for the folder that was given to “lookalike serve”.";
 let offered = [], waiting = [], skipped = [];
 
 /** Show the cases to label next. They stay until all are labelled, so that no new case appears while the user works. */
@@ -27,7 +28,7 @@ const showNext = latest(async (signal) => {
 
 const showDoubts = latest(async (signal) => {
   const doubts = await getJson("labels/doubts", { count: AT_ONCE }, { signal });
-  byId("doubts-status").textContent = !doubts ? "To find labels that may be wrong, run “lookalike audit RUN” in a terminal, and reload this page."
+  byId("doubts-status").textContent = !doubts ? `To find labels that may be wrong, run “lookalike audit RUN” in a terminal, and reload this page. ${WHAT_RUN_IS}`
     : doubts.length ? "The model would label these cases differently. The most doubtful comes first." : "Every doubt of the last audit is answered.";
   redraw(byId("doubts"), (doubts ?? []).map((one) => {
     const answer = (text, given) => button(text, { key: `${text} ${one.id}`, ariaLabel: `${text}: ${className(given)}`, onclick: edit(() => label([one.id], given)) });
@@ -39,7 +40,7 @@ const showDoubts = latest(async (signal) => {
 const draw = whenChanged(() => {
   redraw(byId("edited-link"), [labels.edited > 0 && link(() => ({ ...toView("gallery"), where: [], name: null, edited: 1 }), { key: "edited" }, "Show the edited cases in the gallery")]);
   byId("export").hidden = info.hides_names;
-  if (info.hides_names) byId("export-help").textContent = "Names are hidden here. For a table of the labels, run “lookalike labels RUN -o labels.csv”.";
+  if (info.hides_names) byId("export-help").textContent = `Names are hidden here. For a table of the labels, run “lookalike labels RUN -o labels.csv”. ${WHAT_RUN_IS}`;
   return Promise.all([showEdits(), showNext(), showDoubts()]);
 });
 
@@ -56,5 +57,5 @@ byId("export").onclick = once(async () => {
   const response = await request("labels/table");
   download(await response.blob(), "labels.csv");
   const command = `lookalike run labels.csv ${decodeURIComponent(response.headers.get("run-flags"))} -o NEW_RUN`;
-  byId("export-help").replaceChildren("To train on the saved table, run: ", element("code", {}, command));
+  byId("export-help").replaceChildren("To train a new model on the downloaded file, run ", element("code", {}, command), " in a terminal. NEW_RUN stands for a new folder, so the present model stays as it is.");
 });

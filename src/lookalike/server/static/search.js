@@ -44,7 +44,8 @@ function result(one, index) {
 
 /** Show the gallery's typical similarities. They apply only to a search that has not been steered. */
 function showScale() {
-  const usual = scale?.nearest != null && !shown?.steering.length ? ` In this gallery, a case and its closest match usually score ${fixed(scale.nearest)}, and two random cases ${fixed(scale.random)}.` : "";
+  const apart = shown && hasGroups() ? ` Both figures leave out the case’s own ${info.group_noun}${shown.found.has_own_group ? ", which this search includes" : ""}.` : "";
+  const usual = scale?.nearest != null && !shown?.steering.length ? ` In this gallery, a case usually scores ${fixed(scale.nearest)} with its closest match, and ${fixed(scale.random)} with a random case.${apart}` : "";
   byId("scale").textContent = shown?.found.neighbours.length ? SCALE + usual : "";
 }
 

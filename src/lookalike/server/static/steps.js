@@ -23,6 +23,12 @@ export function positionInWords({ images, titles }, position) {
   return capitalised(stack.noun === "frame" && title?.endsWith(" s") ? `${title} (${index + 1} of ${stack.count})` : `${stack.name} ${stack.noun} ${index + 1} of ${stack.count}`.trim());
 }
 
+/** The frame that is the case, such as "the frame at 2.8 s", or null if the case is not one frame of a video. */
+export function ownFrame(display) {
+  const number = display?.own_image ?? null, title = display?.titles?.[number];
+  return number === null ? null : title?.endsWith(" s") ? `the ${title}` : `frame ${number + 1}`;
+}
+
 const stackName = ({ name, noun, count }) => capitalised(noun === "section" ? `${name}, as the model sees it` : name || counted(count, noun));
 
 export class Steps {
@@ -59,7 +65,7 @@ export class Steps {
     this.indices.set(stack, index);
     this.select.selectedIndex = this.display.stacks.indexOf(stack);
     this.row.querySelector(".noun").textContent = noun;
-    this.toBest.textContent = isFrame ? "Back to the case’s frame" : `To the ${positionOf(this.display, best ?? 0).stack.noun} that adds most`;
+    this.toBest.textContent = isFrame ? `Back to ${ownFrame(this.display)}` : `To the ${positionOf(this.display, best ?? 0).stack.noun} that adds most`;
     Object.assign(this.toBest, { hidden: !isFrame && best === null, disabled: numberAt(position) === this.display.own_image && isFrame });
     Object.assign(this.slider, { max: stack.count - 1, ariaLabel: noun, ariaValueText: positionInWords(this.display, position) }).value = index;
     const own = (!stack.plane && shares?.slice(stack.first, stack.first + stack.count)) || [];

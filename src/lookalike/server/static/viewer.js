@@ -13,7 +13,7 @@ import { ARROWS, byId, clamp, place } from "./dom.js";
 import { classDots, className, info } from "./info.js";
 import { asking } from "./query.js";
 import { SlideView } from "./slide.js";
-import { Steps, numberAt, positionInWords, positionOf } from "./steps.js";
+import { Steps, numberAt, ownFrame, positionInWords, positionOf } from "./steps.js";
 import { Windowing } from "./windowing.js";
 
 const SIDE = 2000, MARKED_TILES = 10, WHEEL_PIXELS_A_STEP = 40;
@@ -208,7 +208,7 @@ export class Viewer extends EventTarget {
     const isTile = this.#slide && shown && !shown.isWhole, hasOthers = this.#slide && shown && this.#marks().some(({ box }) => !isTile || String(box) !== String(this.#frame()));
     this.#part("caveat").textContent = [
       this.cut && CUT,
-      shown && own !== null && own !== this.number && "This is another frame of the case’s video. Searches, labels and maps belong to the case’s own frame.",
+      shown && own !== null && own !== this.number && `This is another frame of the video. Searches, labels and maps use ${ownFrame(this.display)}.`,
       isTile && (this.display.images === 1 ? "The case is the framed tile, and not the slide around it." : "The case is the whole slide, which Fit shows."),
       hasOthers && `The numbered boxes are ${numbered}.`,
     ].filter(Boolean).join(" ");
