@@ -15,6 +15,7 @@ from lookalike.data.split_file import read_split
 from lookalike.gallery.store import case_id
 from lookalike.metrics.overlap import dice
 from lookalike.segment.accepted import RunLengths, run_lengths
+from lookalike.segment.prompts import main_piece
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 
@@ -184,12 +185,40 @@ def test_a_box_is_carried_through_the_slices_and_accepted_at_once(tmp_path, quic
     def areas():
         return [int(decoded(get(address, f"cases/{case}/mask", number=number)).sum()) for number in range(9)]
 
+    def asks_to_carry_the_ball():
+        with page.expect_request(lambda request: "/carry?" in request.url) as sent:
+            page.click("#carry")
+        rest(page)
+        asked = sent.value.post_data_json
+        piece = main_piece(decoded(asked | {"runs": asked["runs"][1:2]}), asked["box"])
+        return piece[asked["height"] // 2, asked["width"] // 2]
+
     page.get_by_role("button", name="Accept this slice as empty").click()
     expect(page.locator("#done")).to_contain_text("The mask is accepted.")
     expect(page.locator("#carry")).to_be_disabled()
     page.locator("#outlined canvas").first.press("PageUp")
     expect(page.locator("#mask-origin")).to_contain_text("no mask yet")
     drag(page, page.locator("#outlined canvas").first, (0.32, 0.15), (0.68, 0.85))
+    rest(page)
+
+    # A speck beside the ball is chosen if it was worked on last. These carries fail, so that they change nothing.
+    (network := Network(page, "/carry?")).mode = "fail"
+    for tool in ("Brush", "Click to add"):
+        page.get_by_role("button", name=tool, exact=True).click()
+        drag(page, page.locator("#outlined canvas").first, (0.5, 0.88))
+        rest(page)
+        assert not asks_to_carry_the_ball()
+        page.click("#undo-step")
+        rest(page)
+    network.mode = "pass"
+    assert asks_to_carry_the_ball()
+
+    # One step takes back the carry on all slices, and leaves the box.
+    expect(page.locator("#accept-all")).to_have_text("Accept 4 changed slices")
+    page.click("#undo-step")
+    expect(page.locator("#done")).to_contain_text("The carry is undone.")
+    expect(page.locator("#accept-all")).to_be_hidden()
+    expect(page.locator("#mask-origin")).to_contain_text("Your changes")
     page.click("#carry")
     expect(page.locator("#done")).to_contain_text("Mask extended to slices 3 to 7.")
     expect(page.locator("#done")).to_contain_text("accepted before stay as they are")

@@ -506,7 +506,9 @@ class Carrying(RunLengths):
     runs: list[list[NonNegativeInt]] = Field(min_length=2, max_length=3)
     start: int = Field(ge=0, description="The number of the image on which the object was outlined.")
     box: tuple[_Fraction, _Fraction, _Fraction, _Fraction] | None = Field(
-        None, description="The box on that image. Without one, the mask's largest piece is carried."
+        None,
+        description="Where the object lies on that image. It may be as small as a point. The piece with the most "
+        "pixels in it is carried, and without a box the mask's largest piece.",
     )
 
 

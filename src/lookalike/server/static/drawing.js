@@ -38,6 +38,8 @@ function pathsOf(pixels, width, height) {
 export class Drawing {
   /** The box and the clicks for the object that SAM is outlining, with the `runs` that the mask had before them. */
   prompt = null;
+  /** For each structure, where its latest object was worked on, in order. These are boxes in fractions of the image. */
+  places = {};
   #pixels = [];
   #paths = [];
   #steps = [];
@@ -55,21 +57,42 @@ export class Drawing {
     return this.#steps.length > 0;
   }
 
+  get lastStep() {
+    return this.#steps.at(-1);
+  }
+
   get isEmpty() {
     return !this.#pixels.some((pixels) => pixels.includes(1));
   }
 
-  /** Remember the present state, so that the changes that follow can be undone as one step. */
-  beginStep(prompt = null) {
-    this.#steps = [...this.#steps.slice(1 - MOST_STEPS), { runs: this.runs, prompt: this.prompt }];
+  /** Remember the present state, so that the changes that follow can be undone as one step, which may be part of a `carry`. */
+  beginStep({ prompt = null, carry = null } = {}) {
+    this.#steps = [...this.#steps.slice(1 - MOST_STEPS), { runs: this.runs, prompt: this.prompt, places: this.places, carry }];
     this.prompt = prompt;
   }
 
   undo() {
     const step = this.#steps.pop();
     if (!step) return;
-    this.prompt = step.prompt;
+    [this.prompt, this.places] = [step.prompt, step.places];
     this.#restore(step.runs);
+  }
+
+  /** Remember a box around a new object, or a point that was added to the mask. A point outside the image is ignored. */
+  workAt(structure, { box = null, point = null }) {
+    if (!box && !point.every((value) => value >= 0 && value < 1)) return;
+    this.places = { ...this.places, [structure]: box ? [box] : [...(this.places[structure] ?? []), [...point, ...point]] };
+  }
+
+  /** The latest place that still holds some of the mask. Failing that it is the latest place, or null if there is none. */
+  placeOf(structure) {
+    const { width, height } = this, places = this.places[structure] ?? [];
+    const holdsMask = (box) => {
+      const [left, top, right, bottom] = box.map((edge, side) => Math.floor(edge * (side % 2 ? height : width)));
+      for (let y = top; y <= bottom; y++) if (this.#pixels[structure].subarray(y * width + left, y * width + Math.min(right + 1, width)).includes(1)) return true;
+      return false;
+    };
+    return places.findLast(holdsMask) ?? places.at(-1) ?? null;
   }
 
   replace(structure, runs) {

@@ -25,6 +25,10 @@ const HELP = {
 const dialog = byId("outlining"), viewer = Object.assign(new Viewer(byId("outlined"), "outlined-case"), { offersMask: false });
 /** The drawings with changes that have not been accepted, by their image's key. They stay while the page is open. */
 const drafts = new Map();
+/** The `places` of the drawings that were accepted, by their image's key. The server does not keep them. */
+const acceptedPlaces = new Map();
+/** The carries so far. Each has the key of its `start`, the step there that it came `after`, and the `count` of images that it changed. */
+const carries = [];
 /** The image on show: its `key`, its case's `id`, its `number`, and its `drawing` once that has arrived. */
 let image = null;
 let tool = null, pointer = null, dragStart = null, isCarrying = false, waiting = 0, queue = Promise.resolve();
@@ -37,6 +41,12 @@ export const outline = (one, options) => go({ ...CLOSED, outline: one.id, image:
 const keyOf = (id, number) => `${id} ${number}`;
 /** The numbers of a case's images that have changes. */
 const changedIn = (id) => [...drafts.keys()].map((key) => key.split(" ")).filter(([own]) => own === id).map(([, number]) => Number(number));
+/** The keys of the drafts whose last step is part of a carry. */
+const leftBy = (carry) => [...drafts.keys()].filter((key) => drafts.get(key).lastStep?.carry === carry);
+/** The carry that is an image's last step, because it began on that image or because it changed it. */
+function lastCarry({ key, drawing: { lastStep } }) {
+  return carries.findLast((one) => one.start === key && one.after === lastStep && leftBy(one).length) ?? lastStep?.carry;
+}
 /** The slices or frames that the image on show is one of, or null if it has no such neighbours. */
 function neighbourhood() {
   const stack = image?.drawing && viewer.facts?.has_many_images && positionOf(viewer.display, image.number).stack;
@@ -65,7 +75,7 @@ function show() {
   byId("carry").textContent = isCarrying ? "Stop carrying" : `Carry to nearby ${noun}s`;
   Object.assign(byId("carry"), { hidden: !isCarrying && !(stack && drawing.takes_prompts), disabled: !isCarrying && drawing?.isEmpty });
   Object.assign(byId("accept-all"), { hidden: !drawing || count <= drawing.isChanged, textContent: `Accept ${counted(count, `changed ${noun}`)}` });
-  byId("undo-step").disabled = !drawing?.isChanged;
+  byId("undo-step").disabled = !drawing || !(drawing.isChanged || lastCarry(image));
   byId("next-mask").hidden = !(image && following(image.id));
   byId("brush-size").parentNode.hidden = !["brush", "eraser"].includes(tool);
   byId("mask-origin").textContent = !drawing ? "" : drawing.isChanged ? "Your changes are not saved until you accept the mask." : drawing.origin === "predicted" && drawing.isEmpty ? "The predicted mask is empty: the model found nothing here." : ORIGINS[drawing.origin];
@@ -96,8 +106,9 @@ function point({ box = null, click = null }) {
   inTurn(async (drawing, own) => {
     const earlier = !box && drawing.prompt?.structure === active ? drawing.prompt : { structure: active, runs: drawing.runs[active], box, clicks: [] };
     const prompt = { ...earlier, clicks: [...earlier.clicks, click].filter(Boolean) }, { runs } = await getJson(...correction(own, prompt));
-    drawing.beginStep(prompt.box || prompt.clicks.some(([, , isInside]) => isInside) ? prompt : null);
+    drawing.beginStep({ prompt: prompt.box || prompt.clicks.some(([, , isInside]) => isInside) ? prompt : null });
     drawing.replace(active, runs[0]);
+    if (box || click[2]) drawing.workAt(active, { box, point: click?.slice(0, 2) });
   });
 }
 
@@ -131,10 +142,14 @@ const boxBetween = (a, b) => [Math.min, Math.max].flatMap((end) => [0, 1].map((a
 const clicking = (isInside) => dragging({ end: (_, at) => at.every((value) => value >= 0 && value <= 1) && point({ click: [...at, isInside] }) });
 
 function painting(value) {
-  const paint = (from, to) => image.drawing.stroke(structure(), inPixels(from), inPixels(to), radius(), value);
+  const paint = (from, to) => {
+    image.drawing.stroke(structure(), inPixels(from), inPixels(to), radius(), value);
+    if (value) image.drawing.workAt(structure(), { point: to });
+  };
   const start = (at) => {
     if (waiting) return false; // SAM's answer would replace the stroke.
     image.drawing.beginStep();
+    drafts.set(image.key, image.drawing);
     paint(at, at);
   };
   return dragging({ start, drag: paint });
@@ -173,7 +188,7 @@ const prepareSam = debounced(() => {
 /** An image's drawing with its changes so far, which may also arrive while its mask is loading. */
 async function drawingOf(id, number, signal) {
   const key = keyOf(id, number), mask = drafts.has(key) ? null : await getJson(caseRoute(id, "/mask"), { number }, { signal });
-  return drafts.get(key) ?? new Drawing(mask);
+  return drafts.get(key) ?? new Drawing({ ...mask, places: (mask.origin === "accepted" && acceptedPlaces.get(key)) || {} });
 }
 
 /** Give the neighbouring slices changes that the user can look through. Masks that were accepted stay as they are. */
@@ -181,18 +196,21 @@ function carry() {
   const stack = neighbourhood(), options = { stack, structure: structure(), window: viewer.windowing.value };
   isCarrying = true;
   inTurn(async (_, own) => {
-    const reached = [own.number];
+    const reached = [own.number], step = { start: own.key, after: own.drawing.lastStep, count: 0 };
     let kept = "";
+    carries.push(step);
     try {
-      for await (const { number, drawing, runs } of carried(own, { ...options, drawingOf: (number) => drawingOf(own.id, number) })) {
+      for await (const { number, drawing, runs, point } of carried(own, { ...options, drawingOf: (number) => drawingOf(own.id, number) })) {
         if (!isCarrying || image?.id !== own.id) break;
         reached.push(number);
         if (drawing.origin === "accepted") {
           kept = " Those that were accepted before stay as they are.";
           continue;
         }
-        drawing.beginStep();
+        step.count++;
+        drawing.beginStep({ carry: step });
         drawing.replace(options.structure, runs);
+        drawing.workAt(options.structure, { point });
         drafts.set(keyOf(own.id, number), drawing);
         if (image.number === number) image.drawing = drawing;
         show();
@@ -204,6 +222,16 @@ function carry() {
     if (image?.id === own.id) showDone(from === to ? `The mask was not extended beyond this ${stack.noun}.` : `Mask extended to ${stack.noun}s ${from} to ${to}. Look at each before you accept them.${kept}`);
   });
   show();
+}
+
+/** Take back an image's last step. A carry is taken back on all images that have not been edited or accepted since. */
+function undoStep(_, own) {
+  const step = lastCarry(own), keys = step ? leftBy(step) : [own.key];
+  for (const key of keys) {
+    drafts.get(key)?.undo();
+    if (!drafts.get(key)?.isChanged) drafts.delete(key);
+  }
+  if (step) showDone(`The carry is undone.${keys.length < step.count ? " Masks that you have edited or accepted since stay as they are." : ""}`);
 }
 
 const loadMask = latest(async (signal, own) => {
@@ -278,6 +306,7 @@ async function accept(own, number, drawing) {
   const { width, height, structures, runs } = drawing;
   const edit = await getJson(caseRoute(own.id, "/mask"), { number }, asJson("PUT", { width, height, structures, runs }));
   for (const one of [own, image]) if (one?.key === keyOf(own.id, number)) one.drawing = new Drawing({ ...drawing, prompt: null, runs, origin: "accepted" });
+  acceptedPlaces.set(keyOf(own.id, number), drawing.places);
   drafts.delete(keyOf(own.id, number));
   return edit.number;
 }
@@ -294,7 +323,7 @@ byId("accept-all").onclick = once(() => inTurn(async (_, own) => {
 }));
 byId("carry").onclick = () => (isCarrying ? (isCarrying = false) : carry());
 byId("next-mask").onclick = () => outline(following(image.id), { replace: true });
-byId("undo-step").onclick = () => inTurn((drawing) => drawing.undo());
+byId("undo-step").onclick = () => inTurn(undoStep);
 byId("clear-mask").onclick = () => inTurn((drawing) => {
   drawing.beginStep();
   drawing.replace(structure(), [drawing.width * drawing.height]);
