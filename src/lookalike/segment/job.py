@@ -292,7 +292,6 @@ def train_unet(
     segmenter = trainer.from_proxies(
         proxies, deadline, Checkpoints(run.segmenter_checkpoint, started, checkpoint), state
     )
-    segmenter = trainer.with_least_peak(segmenter)
     segmenter.map_weights = {key: checkpoint[key] for key in (EVIDENCE, PROBE) if checkpoint.get(key) is not None}
     return Trained(segmenter, setup)
 

@@ -1,10 +1,9 @@
 """Train a U-Net on proxy masks that are made from any source of maps, and on any drawn masks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +45,10 @@ _MOST_SLICES_WITH_MAPS = 32
 _DRAWN_FOR_HALF_A_BATCH = 30
 _WEIGHT_OF_PRESENCE, _SHARE_AT_THE_PEAK = 0.3, 0.002
 _SHARE_OF_EMPTY_MASKS, _MOST_OBJECTS_LOST = 0.97, 0.2
+_HIGHEST_LEAST_PEAK = 0.9999
 _FEWEST_PEAKS, _MOST_PEAKS = 5, 200
+_PEAKS_TO_RELY_ON = 30
+"""A least peak from fewer images without an object lets too many new ones pass, so the threshold must help."""
 _MASKS_OF_THE_SAMPLE = 64
 
 
@@ -273,29 +275,22 @@ class SegmenterTrainer:
         record = updated(record, steps=steps_of_best(loop.history))
         if best := loop.history[best_round(loop.history)].metrics:
             record = updated(record, validation_dice=best["score"], output_threshold=best["threshold"])
-        return Segmenter(updated(description, record=record), unet)
+        return self.with_least_peak(Segmenter(updated(description, record=record), unet))
 
-    def _rows_for_peaks(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Return the held-out images without an object and those with one, or None if they set no least peak.
-
-        A validation mask says whether its image has an object. For the other images, the class says so.
-        """
-        masks, background = self.true_masks or TrueMasks(), self.settings.background_class
-        rows, is_shown = np.array(masks.rows, int), masks.present.any(axis=1)
-        labelled = np.setdiff1d(self.held_out[self.labels[self.held_out] != ""], rows)
-        is_background = self.labels[labelled] == background
-        kinds = np.union1d(rows[~is_shown], labelled[is_background]), rows[is_shown]
-        if background:
-            kinds = kinds[0], np.union1d(kinds[1], labelled[~is_background])
-        is_of_use = self.settings.recipe != "paper" and not self.images.has_cases
-        return kinds if is_of_use and min(map(len, kinds)) >= _FEWEST_PEAKS else None
+    @property
+    def _uses_least_peak(self) -> bool:
+        return self.settings.recipe != "paper" and not self.images.has_cases
 
     def with_least_peak(self, segmenter: Segmenter) -> Segmenter:
         """Return the segmenter with the peak probability that a mask needs, chosen on held-out images.
 
-        Nearly all images without an object then get an empty mask, unless too many other images would too.
+        A validation mask says whether its image has an object. For the other images, the class says so.
         """
-        if not (kinds := self._rows_for_peaks()):
+        masks, background = self.true_masks or TrueMasks(), self.settings.background_class
+        has_object = {row: self.labels[row] != background for row in self.held_out if background and self.labels[row]}
+        has_object |= dict(zip(masks.rows, masks.present.any(axis=1), strict=True))
+        kinds = [np.array([row for row in sorted(has_object) if has_object[row] == kind]) for kind in (False, True)]
+        if not self._uses_least_peak or min(map(len, kinds)) < _FEWEST_PEAKS:
             return segmenter
 
         def peaks(rows: np.ndarray) -> np.ndarray:
@@ -303,25 +298,32 @@ class SegmenterTrainer:
             found = (segmenter.per_structure(self.images.read_several(numbers.tolist())) for numbers in batches)
             return np.concatenate([values.max(axis=(1, 2, 3)) for values in found])
 
-        without, others = map(peaks, kinds)
-        # A few masks that are empty by mistake must not cost many more images their masks.
-        most_lost = min(_MOST_OBJECTS_LOST, len(kinds[0]) / len(kinds[1]))
-        least = min(np.quantile(without, _SHARE_OF_EMPTY_MASKS), np.quantile(others, most_lost))
-        record = updated(segmenter.description.record, least_peak=float(least))
+        record = updated(segmenter.description.record, least_peak=least_peak(*map(peaks, kinds)))
         return Segmenter(updated(segmenter.description, record=record), segmenter.unet)
 
     def _validate(self, segmenter: Segmenter, steps: int) -> dict[str, float]:
         """Return the mean Dice on the validation masks, and the threshold on the U-Net's output that gives it.
 
-        If a least peak will keep the masks of empty images empty, those images are left out. They would otherwise
-        favour a threshold so high that it shrinks every true object.
+        If many of the masks are empty, a least peak is applied first. Without it, those masks would favour a threshold
+        so high that it shrinks every true object.
         """
-        assert self.true_masks
-        masks = (self._rows_for_peaks() and self.true_masks.with_object()) or self.true_masks
+        masks, peaks = self.true_masks, list[float]()
+        assert masks
+
+        def probabilities() -> Iterator[np.ndarray]:
+            for _, batch in masks.batches(self.images):
+                peaks.extend((found := segmenter.per_structure(batch)).max(axis=(1, 2, 3)))
+                yield from found
+
         segmenter.unet.eval()
         with self.runtime.autocast():
-            batches = (segmenter.per_structure(batch) for _, batch in masks.batches(self.images))
-            curve = masks.dice_curves(chain.from_iterable(batches))[0].mean(axis=(0, 1))
+            dices, has_structure = masks.dice_curves(probabilities())
+        has_object = has_structure.any(axis=1)
+        if self._uses_least_peak and has_object.any() and (~has_object).sum() >= _PEAKS_TO_RELY_ON:
+            heights = np.array(peaks)
+            is_emptied = heights <= least_peak(heights[~has_object], heights[has_object])
+            dices[is_emptied] = ~has_structure[is_emptied, :, None]
+        curve = dices.mean(axis=(0, 1))
         index = np.searchsorted(THRESHOLDS, 0.5) if self.settings.recipe == "paper" else curve.argmax()
         note(f"Step {steps:,}: validation Dice {100 * curve[index]:.1f} at a threshold of {THRESHOLDS[index]:.2f}.")
         return {"score": float(curve[index]), "threshold": float(THRESHOLDS[index])}
@@ -334,6 +336,14 @@ class SegmenterTrainer:
         if not self.true_masks:
             return None
         return self.true_masks.at(np.flatnonzero(self.labels[self.true_masks.rows] != self.settings.background_class))
+
+
+def least_peak(without_object: np.ndarray, with_object: np.ndarray) -> float:
+    """Return the peak probability that empties nearly all masks of images without an object, and few of the others."""
+    # A few masks that are empty by mistake must not cost many more images their masks.
+    most_lost = min(_MOST_OBJECTS_LOST, len(without_object) / len(with_object))
+    limits = np.quantile(without_object, _SHARE_OF_EMPTY_MASKS), np.quantile(with_object, most_lost)
+    return float(min(*limits, _HIGHEST_LEAST_PEAK))
 
 
 def _presence_loss(logits: Tensor, targets: Tensor) -> Tensor:
