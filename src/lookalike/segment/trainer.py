@@ -45,7 +45,7 @@ _MOST_SLICES_WITH_MAPS = 32
 _DRAWN_FOR_HALF_A_BATCH = 30
 _WEIGHT_OF_PRESENCE, _SHARE_AT_THE_PEAK = 0.3, 0.002
 _SHARE_OF_EMPTY_MASKS, _MOST_OBJECTS_LOST = 0.97, 0.2
-_HIGHEST_LEAST_PEAK = 0.9999
+_HIGHEST_LEAST_PEAK = 1 - 1e-6  # A peak of exactly 1, which float32 reaches, must always pass.
 _FEWEST_PEAKS, _MOST_PEAKS = 5, 200
 _PEAKS_TO_RELY_ON = 30
 """A least peak from fewer images without an object lets too many new ones pass, so the threshold must help."""
