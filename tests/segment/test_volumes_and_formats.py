@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 
 import highdicom
 import nibabel
@@ -22,8 +23,14 @@ import lookalike
 from lookalike.data.split_file import read_split
 from lookalike.io.mask_writing import write_geojson
 from lookalike.segment.accepted import run_lengths
+from lookalike.segment.job import prepare
+from lookalike.segment.segmenter import open_segmenter
+from lookalike.segment.trainer import peak_of_volume
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
+from lookalike.settings import updated
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_segmenter_graph", "undrawn_masks")
 
@@ -199,3 +206,20 @@ def test_a_slides_outlines_are_in_its_pixels_and_cross_its_tiles(segmented_run, 
         shape = shapes_in(tmp_path / "out/a.geojson")
         assert shape.geom_type == "Polygon" and shape.bounds == pytest.approx((320, 200, 440, 300), abs=3)
         assert row["area_mm2"] == pytest.approx(120 * 100 * 0.00025**2, rel=0.05)
+
+
+def test_a_volumes_peak_is_the_one_that_removes_a_share_of_its_mask():
+    values = np.zeros((4, 1, 1, 10))
+    values[0, ..., :1], values[1, ..., :2], values[2, ..., :7], values[3] = 0.6, 0.7, 0.9, 0.4
+    assert [peak_of_volume(values, 0.5, share) for share in (0.1, 0.25, 1)] == [0.6, 0.7, 0.9]
+    assert peak_of_volume(values[3:], 0.5, 0.25) == 0.4
+
+
+def test_volumes_of_the_background_class_set_the_peak_that_a_slice_needs(scans, tmp_path, monkeypatch):
+    segmenter = open_segmenter(run := RunFolder(scans / "run"), "cpu")
+    settings = updated(segmenter.description.settings, background_class="clear", structures=())
+    trainer = replace(prepare(run, settings, None, Cache(tmp_path), "cpu").trainer, held_out=np.arange(16))
+    # The eight clear volumes come first, each with a false piece in one slice.
+    peaks = iter([[0.1, 0.8]] * 8 + [[0.9, 0.95]] * 8)
+    monkeypatch.setattr(segmenter, "per_structure", lambda images: np.reshape(next(peaks), (2, 1, 1, 1)))
+    assert trainer.with_least_peak(segmenter).description.record.least_peak == pytest.approx(0.8)

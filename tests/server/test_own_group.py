@@ -42,10 +42,12 @@ def test_the_page_takes_a_video_and_names_seconds(finished_run, tmp_path, serve,
         write_video(tmp_path / f"data/{name}.mp4", [scene(10 * seed + n) for n in range(4)], rate=2)
     lookalike.load(finished_run / "model").index(tmp_path / "data", out=tmp_path / "run")
     page = visit(serve(tmp_path / "run") + search_by(tmp_path / "data/a.mp4/frame_00000500ms"))
-    assert sorted(results(page, 4)) == [f"b.mp4, frame at {time} s" for time in ("0", "0.5", "1", "1.5")]
+    assert results(page, 4) == ["b.mp4"] * 4
+    places = page.locator("#neighbours .open small:nth-of-type(2)")
+    assert sorted(places.all_text_contents()) == [f"frame at {time} s" for time in ("0", "0.5", "1", "1.5")]
     page.locator("#own-group").evaluate("(box) => { box.closest('details').open = true; }")
     page.check("#own-group")
-    assert "a.mp4, frame at 1 s" in results(page, 7)
+    assert ("a.mp4", "frame at 1 s") in zip(results(page, 7), places.all_text_contents(), strict=True)
     give(page, tmp_path / "data/b.mp4")
     results(page, 8)
     page.locator("#neighbours .open").first.click()

@@ -134,7 +134,7 @@ def test_hidden_names_are_in_no_answer(finished_run, pictures, client):
 
 def test_every_route_is_described(client):
     operations = [one for methods in client.get("/openapi.json").json()["paths"].values() for one in methods.values()]
-    assert len(operations) == 38
+    assert len(operations) == 39
     assert all(operation["description"] for operation in operations)
 
 

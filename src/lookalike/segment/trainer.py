@@ -46,9 +46,11 @@ _DRAWN_FOR_HALF_A_BATCH = 30
 _WEIGHT_OF_PRESENCE, _SHARE_AT_THE_PEAK = 0.3, 0.002
 _SHARE_OF_EMPTY_MASKS, _MOST_OBJECTS_LOST = 0.97, 0.2
 _HIGHEST_LEAST_PEAK = 1 - 1e-6  # A peak of exactly 1, which float32 reaches, must always pass.
-_FEWEST_PEAKS, _MOST_PEAKS = 5, 200
+_FEWEST_PEAKS, _MOST_PEAKS, _MOST_VOLUMES = 5, 200, 30
 _PEAKS_TO_RELY_ON = 30
 """A least peak from fewer images without an object lets too many new ones pass, so the threshold must help."""
+_SHARE_OF_A_LOST_VOLUME = 0.25
+"""A least peak empties a volume's slices one by one. The volume counts as lost once this share of its mask is gone."""
 _MASKS_OF_THE_SAMPLE = 64
 
 
@@ -277,28 +279,29 @@ class SegmenterTrainer:
             record = updated(record, validation_dice=best["score"], output_threshold=best["threshold"])
         return self.with_least_peak(Segmenter(updated(description, record=record), unet))
 
-    @property
-    def _uses_least_peak(self) -> bool:
-        return self.settings.recipe != "paper" and not self.images.has_cases
-
     def with_least_peak(self, segmenter: Segmenter) -> Segmenter:
-        """Return the segmenter with the peak probability that a mask needs, chosen on held-out images.
+        """Return the segmenter with the peak probability that a mask needs, chosen on held-out cases.
 
-        A validation mask says whether its image has an object. For the other images, the class says so.
+        A validation mask says whether its case has an object. For the other cases, the class says so.
         """
         masks, background = self.true_masks or TrueMasks(), self.settings.background_class
         has_object = {row: self.labels[row] != background for row in self.held_out if background and self.labels[row]}
-        has_object |= dict(zip(masks.rows, masks.present.any(axis=1), strict=True))
+        has_object |= dict.fromkeys(masks.cases, False) | dict.fromkeys(masks.with_object().cases, True)
         kinds = [np.array([row for row in sorted(has_object) if has_object[row] == kind]) for kind in (False, True)]
-        if not self._uses_least_peak or min(map(len, kinds)) < _FEWEST_PEAKS:
+        if self.settings.recipe == "paper" or min(map(len, kinds)) < _FEWEST_PEAKS:
             return segmenter
 
-        def peaks(rows: np.ndarray) -> np.ndarray:
-            batches = self.batches_of(evenly_spaced(rows, _MOST_PEAKS))
+        def peaks(rows: np.ndarray, share_of_the_mask: float) -> np.ndarray:
+            batches = self.batches_of(evenly_spaced(rows, _MOST_VOLUMES if self.images.has_cases else _MOST_PEAKS))
             found = (segmenter.per_structure(self.images.read_several(numbers.tolist())) for numbers in batches)
+            if self.images.has_cases:
+                return np.array([peak_of_volume(values, segmenter.threshold, share_of_the_mask) for values in found])
             return np.concatenate([values.max(axis=(1, 2, 3)) for values in found])
 
-        record = updated(segmenter.description.record, least_peak=least_peak(*map(peaks, kinds)))
+        without, others = peaks(kinds[0], 1), peaks(kinds[1], _SHARE_OF_A_LOST_VOLUME)
+        if min(len(without), len(others)) < _FEWEST_PEAKS:  # Some studies lack the sequence that is segmented.
+            return segmenter
+        record = updated(segmenter.description.record, least_peak=least_peak(without, others))
         return Segmenter(updated(segmenter.description, record=record), segmenter.unet)
 
     def _validate(self, segmenter: Segmenter, steps: int) -> dict[str, float]:
@@ -319,7 +322,8 @@ class SegmenterTrainer:
         with self.runtime.autocast():
             dices, has_structure = masks.dice_curves(probabilities())
         has_object = has_structure.any(axis=1)
-        if self._uses_least_peak and has_object.any() and (~has_object).sum() >= _PEAKS_TO_RELY_ON:
+        has_one_peak = self.settings.recipe != "paper" and not self.images.has_cases
+        if has_one_peak and has_object.any() and (~has_object).sum() >= _PEAKS_TO_RELY_ON:
             heights = np.array(peaks)
             is_emptied = heights <= least_peak(heights[~has_object], heights[has_object])
             dices[is_emptied] = ~has_structure[is_emptied, :, None]
@@ -344,6 +348,12 @@ def least_peak(without_object: np.ndarray, with_object: np.ndarray) -> float:
     most_lost = min(_MOST_OBJECTS_LOST, len(without_object) / len(with_object))
     limits = np.quantile(without_object, _SHARE_OF_EMPTY_MASKS), np.quantile(with_object, most_lost)
     return float(min(*limits, _HIGHEST_LEAST_PEAK))
+
+
+def peak_of_volume(values: np.ndarray, threshold: float, share: float) -> float:
+    """Return the lowest least peak that removes this share of the mask from a volume's probabilities (S, K, h, w)."""
+    peaks, areas = values.max(axis=(1, 2, 3)), (values > threshold).sum(axis=(1, 2, 3))
+    return float(np.quantile(peaks.repeat(areas), share, method="inverted_cdf") if areas.any() else peaks.max())
 
 
 def _presence_loss(logits: Tensor, targets: Tensor) -> Tensor:
