@@ -234,12 +234,14 @@ class Assessment:
         shuffled = np.random.default_rng(0).permutation(self._rows)
         labels = self._dataset.labels()[shuffled]
         firsts = shuffled[np.sort(np.unique(labels, return_index=True)[1])]
-        drawn = list(dict.fromkeys([*firsts.tolist(), *shuffled[:_RANDOM_EXAMPLES].tolist()]))[:_RANDOM_EXAMPLES]
+        description = self._segmenter.description
+        # One image of the background class is enough, however common that class is.
+        rows = shuffled[labels != description.settings.background_class]
+        drawn = list(dict.fromkeys([*firsts.tolist(), *rows[:_RANDOM_EXAMPLES].tolist()]))[:_RANDOM_EXAMPLES]
         worst = sorted(self._dices, key=self._dices.__getitem__)[:_WORST_EXAMPLES]
         examples = {"drawn": self._examples(drawn, source, images), "worst": self._examples(worst, source, images)}
 
-        description = self._segmenter.description
-        curve, rows = description.record.curve, shuffled[labels != description.settings.background_class]
+        curve = description.record.curve
         if curve is None and self._truths and source:
             most = _IMAGES_FOR_A_CURVE // (2 * _SLICES_FOR_AN_EXAMPLE if images.has_cases else 1)
             masks = self._true_masks(rows[: most // (4 if description.record.probe else 1)].tolist(), images)
