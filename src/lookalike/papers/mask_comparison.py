@@ -277,7 +277,7 @@ class RowScorer:
         masks = sample_of_masks(setup.masks.again(), rows, trainer.images, trainer.size, "training")
         targets, seen = torch.from_numpy(masks.stacked()), len(masks.rows) + len(trainer.true_masks.rows)
         record = Record(masks_seen=seen, proxies=0, steps=0, threshold=0.5, chosen_by="setting")
-        chances = trainer.favouring_objects(np.full(len(masks), 1 / len(masks)), masks.present.any(axis=1))
+        chances = trainer.favouring_objects(np.full(len(masks), 1 / len(masks)), masks.present.max(axis=1))
         deadline = _deadline_of(trainer.settings)
         return trainer.from_targets(np.array(masks.rows), targets.__getitem__, record, deadline, None, None, chances)
 

@@ -199,8 +199,8 @@ class SegmenterTrainer:
                 np.where(is_blank, 1 / (drawn + guessed), (1 - share) / max(1, guessed)), [share / drawn] * drawn
             )
         is_shown = (maps > proxies.record.threshold).flatten(1).any(dim=1).numpy()
-        chances = self.favouring_objects(chances / chances.sum(), np.append(is_shown, self.drawn.present.any(axis=1)))
-        return self.from_targets(numbers, targets_of, proxies.record, deadline, checkpoints, state, chances)
+        favoured = self.favouring_objects(chances / chances.sum(), np.append(is_shown, self.drawn.present.any(axis=1)))
+        return self.from_targets(numbers, targets_of, proxies.record, deadline, checkpoints, state, favoured)
 
     def favouring_objects(self, chances: np.ndarray, has_object: np.ndarray) -> np.ndarray | None:
         """Return the chances with which the images are drawn for a batch, or None if the recipe draws them evenly."""
