@@ -214,7 +214,7 @@ def test_empty_validation_masks_set_the_least_peak_and_not_the_threshold(segment
     # The U-Net outlines something in every empty image, which a higher threshold would hide.
     metrics = with_empty(order[:45])._validate(segmenter, 0)
     assert metrics["threshold"] == pytest.approx(segmenter.threshold, abs=0.021)
-    assert metrics["score"] > 0.9
+    assert metrics["score"] > 0.95
     # Five masks are empty by mistake, so no more than five other images may lose theirs.
     after = with_empty(order[-5:]).with_least_peak(segmenter).probabilities(trainer.images.read_several(order))
     assert (after.max(axis=(1, 2)) > segmenter.threshold).tolist() == [False] * 5 + [True] * 55
